@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow bench
+
+demo: .venv/with-cleanrl .venv/kernels
+	$(BIN)/python integrations/cleanrl/dqn.py
+
+test: .venv/with-dev .venv/kernels
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2
+
+test-slow: .venv/with-dev .venv/kernels
+	$(BIN)/pytest -m slow
+
+bench: .venv/with-bench .venv/kernels
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/with-%
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Numba's disk cache does not notice a change to a helper in another file.
+.venv/kernels: $(wildcard replaycompact/kernels/*.py replaycompact/kernels/on_numba/*.py) | $(BIN)/python
+	rm -rf replaycompact/kernels/on_numba/__pycache__
+	touch $@
