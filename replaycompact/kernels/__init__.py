@@ -1,0 +1,98 @@
+"""The kernels: one contract, `Backend`, and three implementations of it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from functools import cache
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from .spans import Plan, Scores, Span
+from .state import Pending, State, Write
+from .workspace import Workspace
+
+BACKENDS = ("triton", "numba", "torch")
+
+
+class Backend(Protocol):
+    """What each back end provides. Arguments are trusted: callers have validated them."""
+
+    def select(
+        self, scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspace
+    ) -> Plan:
+        """Pair each lane's holes below `keep` with its kept rows above, for 0 < keep < slots."""
+
+    def move(self, plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
+        """Copy each mover into its hole, or exchange the two, in every span."""
+
+    def fans(self, leaves: int) -> tuple[int, ...]:
+        """The children per node at each level of a tree over `leaves`, bottom first."""
+
+    def write(self, state: State, write: Write) -> None:
+        """Append rows to their lanes."""
+
+    def fold(
+        self, pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Tensor]
+    ) -> None:
+        """Queue a step, then finish the rows that have their horizon or whose episode ended.
+
+        `ends` is the two flags, terminated and truncated. With no step, only they apply.
+        """
+
+    def sample(
+        self, state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
+    ) -> None:
+        """Draw `len(key)` rows by mass into the tensors. A negative `beta` means the state's."""
+
+    def find(self, state: State, keys: Tensor) -> Tensor:
+        """The position of each key's row, or -1 where it is gone."""
+
+    def update(self, state: State, keys: Tensor, errors: Tensor) -> None:
+        """Set the rows' errors, the largest where a key repeats, and count what cannot land."""
+
+    def rank(self, state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+        """Fill int64 `ranks[envs, slots]` so that the rows to keep rank highest.
+
+        The upper half is the score: `BY_ERROR`, `BY_RANDOM` or int32 `[envs, slots]`, and the
+        maximum for each lane's `recent` newest rows. The lower half falls with age.
+        """
+
+    def settle(self, state: State) -> None:
+        """Clear what lies outside each lane's length, then rebuild the key index and the tree."""
+
+
+@cache
+def backend_name(name: str | None, device: torch.device) -> str:
+    """The back end to use on `device`: `name` if it can serve there, else the device's own."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"device is '{device}', but the kernels run on 'cpu' and 'cuda' only (they need raw "
+            "addresses and float64). Keep the rows on 'cpu'; a ReplayBuffer then serves batches "
+            f"with sample_device='{device}'."
+        )
+    has_triton = importlib.util.find_spec("triton") is not None
+    if name is None:
+        return "numba" if device.type == "cpu" else "triton" if has_triton else "torch"
+    if name not in BACKENDS:
+        raise ValueError(f"backend is {name!r}. Pass one of {BACKENDS}, or None to choose it.")
+    if name == "triton" and not has_triton:
+        raise ValueError("backend is 'triton', but Triton is not installed. Pass backend=None.")
+    serves = {"numba": "cpu", "torch": device.type}.get(name)
+    if serves is None:
+        interpreted = importlib.import_module("triton").knobs.runtime.interpret
+        serves = "cpu" if interpreted else "cuda"
+    if serves != device.type:
+        raise ValueError(
+            f"backend is {name!r}, which serves '{serves}' here, but the data is on '{device}'. "
+            "Pass backend=None to use the device's own."
+        )
+    return name
+
+
+@cache
+def load_backend(name: str | None, device: torch.device) -> Backend:
+    return cast(Backend, importlib.import_module(f".on_{backend_name(name, device)}", __name__))

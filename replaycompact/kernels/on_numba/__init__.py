@@ -1,0 +1,12 @@
+"""The CPU kernels. They take raw addresses, so one compiled copy serves every layout."""
+
+from .evict import rank, settle
+from .fold import fold
+from .move import move
+from .sample import sample
+from .select import select
+from .tree import fans
+from .update import find, update
+from .write import write
+
+__all__ = ["fans", "find", "fold", "move", "rank", "sample", "select", "settle", "update", "write"]

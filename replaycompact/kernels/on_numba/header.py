@@ -1,0 +1,72 @@
+"""A store's memory as one int64 array, which crosses into a kernel far faster than its parts."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..state import State
+from .machine import Pointer, at, helper, table
+
+
+class Store(NamedTuple):
+    """`State`, inside a kernel. What is prefetched or copied stays an address."""
+
+    envs: int
+    slots: int
+    capacity: int
+    ring: int
+    by_buffer: int
+    depth: int
+    width: int  # columns
+    row_bytes: int
+    rows: int
+    keys: int
+    errors: int
+    masses: int
+    sums: int
+    peaks: int
+    lows: int
+    table: int  # `State.index`
+    dirty: Pointer
+    queue: Pointer
+    counts: Pointer
+    lengths: Pointer
+    settled: Pointer
+    counters: Pointer
+    law: Pointer
+    levels: Pointer
+    columns: Pointer
+
+
+def header(state: State) -> np.ndarray:
+    if state.bound is None:
+        queue = state.workspace._take("queue", len(state.masses) // 16, torch.int32, state.device)
+        arrays = [state.rows, state.keys, state.errors, state.masses, state.sums, state.peaks]
+        arrays += [state.lows, state.index, state.dirty, queue, state.counts, state.lengths]
+        arrays += [state.settled, state.counters, state.law]
+        state.bound = table(
+            [
+                *(state.envs, state.slots, state.ring, state.by_buffer),
+                *(len(state.levels), len(state.columns), state.row_bytes),
+                *[array.data_ptr() for array in arrays],
+                *state.levels,
+                *[number for column in state.columns for number in column],
+            ]
+        )
+    return state.bound
+
+
+@helper
+def unpack(h: np.ndarray) -> Store:
+    levels = np.int64(h.ctypes.data) + 8 * 22
+    return Store(
+        h[0], h[1], h[0] * h[1], h[2], h[3], h[4], h[5], h[6],
+        h[7], h[8], h[9], h[10], h[11], h[12], h[13], h[14],
+        at(h[15], np.uint8), at(h[16], np.int32),
+        at(h[17], np.int64), at(h[18], np.int64), at(h[19], np.int64),
+        at(h[20], np.int64), at(h[21], np.float64),
+        at(levels, np.int64), at(levels + 8 * h[4], np.int64),
+    )  # fmt: skip

@@ -1,0 +1,147 @@
+"""Raw memory and bits, which Numba has no words for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Pointer = Any  # indexed like an array, with no bounds and no negative indices
+
+kernel = njit(nogil=True, cache=True, error_model="numpy")
+helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+_BYTES = ir.IntType(8).as_pointer()
+_I32 = ir.IntType(32)
+
+
+@intrinsic
+def at(_: Any, address: Any, dtype: Any) -> Any:
+    """A pointer to `dtype` at an integer address."""
+    result = types.CPointer(dtype.dtype)
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), build
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, count: Any, dtype: Any) -> Any:
+    """A pointer to `count` uninitialised values, which last as long as the calling function."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        element = context.get_data_type(dtype.dtype)
+        return cgutils.alloca_once(builder, element, size=count.literal_value)
+
+    return types.CPointer(dtype.dtype)(count, dtype), build
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        shape = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], shape)
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(types.int64), build
+
+
+@intrinsic
+def bit_length(_: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.sub(ir.IntType(64)(64), builder.ctlz(args[0], ir.IntType(1)(0)))
+
+    return types.int64(types.uint64), build
+
+
+@intrinsic(prefer_literal=True)
+def _transfer(_: Any, to: Any, source: Any, size: Any, both_ways: Any) -> Any:
+    """Copy or exchange a constant number of bytes through registers, at any alignment."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        chunk = ir.VectorType(ir.IntType(8), size.literal_value).as_pointer()
+        to, source = (builder.inttoptr(address, chunk) for address in args[:2])
+        value = builder.load(source, align=1)
+        if both_ways.literal_value:
+            builder.store(builder.load(to, align=1), source, align=1)
+        builder.store(value, to, align=1)
+
+    return types.void(types.int64, types.int64, size, both_ways), build
+
+
+@intrinsic
+def _memcpy(_: Any, to: Any, source: Any, size: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        to, source = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, to, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@helper
+def copy_bytes(to: int, source: int, size: int) -> None:
+    # Rows are mostly too short to repay a call. The last chunk overlaps the one before it.
+    if size >= 32:
+        if size > 2048:
+            _memcpy(to, source, size)
+            return
+        done = 0
+        while done < size - 32:
+            _transfer(to + done, source + done, 32, False)
+            done += 32
+        _transfer(to + size - 32, source + size - 32, 32, False)
+    elif size >= 16:
+        _transfer(to, source, 16, False)
+        _transfer(to + size - 16, source + size - 16, 16, False)
+    elif size >= 8:
+        _transfer(to, source, 8, False)
+        _transfer(to + size - 8, source + size - 8, 8, False)
+    elif size >= 4:
+        _transfer(to, source, 4, False)
+        _transfer(to + size - 4, source + size - 4, 4, False)
+    elif size >= 2:
+        _transfer(to, source, 2, False)
+        _transfer(to + size - 2, source + size - 2, 2, False)
+    elif size:
+        _transfer(to, source, 1, False)
+
+
+@helper
+def exchange_bytes(a: int, b: int, size: int) -> None:
+    done = 0
+    while size - done >= 32:
+        _transfer(a + done, b + done, 32, True)
+        done += 32
+    while size - done >= 4:
+        _transfer(a + done, b + done, 4, True)
+        done += 4
+    while done < size:
+        _transfer(a + done, b + done, 1, True)
+        done += 1
+
+
+@helper
+def prefetch_bytes(address: int, size: int) -> None:
+    # The hardware follows a long run by itself once it has begun.
+    line, end = address & -64, address + min(size, 1024)
+    while line < end:
+        prefetch(line)
+        line += 64
+
+
+@helper
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    return count * part // parts, count * (part + 1) // parts
+
+
+def address_of(tensor: Any) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def table(values: list[int]) -> np.ndarray:
+    return np.array(values, np.int64)

@@ -1,0 +1,11 @@
+"""The plain statement of each kernel, in torch. It allocates freely but never waits for a GPU."""
+
+from .compact import move, select
+from .evict import rank, settle
+from .fold import fold
+from .sample import sample
+from .tree import fans
+from .update import find, update
+from .write import write
+
+__all__ = ["fans", "find", "fold", "move", "rank", "sample", "select", "settle", "update", "write"]

@@ -1,0 +1,79 @@
+"""Selection by a stable sort, and moves by indexing."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..spans import Plan, Scores, Span
+from ..workspace import Workspace
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspace) -> Plan:
+    values = ordered(scores)
+    slot = torch.arange(scores.slots, device=scores.device)
+    filled = slot < (scores.slots if lengths is None else lengths[: scores.envs, None])
+    values = torch.where(filled, values, torch.iinfo(torch.int64).min)
+    best = values.argsort(dim=1, descending=True, stable=True)[:, :keep]
+    kept = torch.zeros_like(values, dtype=torch.int8).scatter_(1, best, 1)
+
+    plan = Plan.empty(scores, keep, workspace)
+    pairs = plan.pairs[: plan.envs * 2 * plan.pitch].view(plan.envs, 2, plan.pitch)
+    holes = kept[:, :keep].argsort(dim=1, stable=True)
+    movers = keep + kept[:, keep:].argsort(dim=1, descending=True, stable=True)
+    pairs[:, 0, : plan.most] = holes[:, : plan.most]
+    pairs[:, 1, : plan.most] = movers[:, : plan.most]
+    plan.counts[: plan.envs] = kept[:, keep:].sum(1)
+    return plan
+
+
+def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
+    holes, movers = plan.padded()
+    for span, both_ways in zip(spans, exchange, strict=True):
+        words = _words(span, plan.envs, plan.slots)
+        env = torch.arange(plan.envs, device=holes.device)[:, None]
+        # `words` runs upwards in memory, which for a reversed NumPy axis is backwards.
+        env = env.flip(0) if span.env_stride < 0 else env
+        hole, mover = (plan.slots - 1 - s if span.slot_stride < 0 else s for s in (holes, movers))
+        evicted = words[env, hole] if both_ways else None
+        words[env, hole] = words[env, mover]
+        if evicted is not None:
+            words[env, mover] = evicted
+
+
+def ordered(scores: Scores) -> Tensor:
+    """The scores as int64 of the same order."""
+    span, bits = scores.span, 8 * scores.span.run
+    raw = _words(span, scores.envs, scores.slots).contiguous()
+    raw = raw.view(-1).view(_WORDS[span.run]).view(scores.envs, scores.slots).long()
+    raw = raw.flip([axis for axis, stride in enumerate(span[1:3]) if stride < 0])
+    lowest = -(2 ** (bits - 1))
+    if scores.infinity:
+        size = raw & ~lowest
+        value = size if scores.magnitude else torch.where(raw < 0, -size, size)
+        return torch.where(size > scores.infinity, lowest, value)
+    if not scores.signed:
+        return raw ^ lowest
+    return -1 - torch.where(raw < 0, raw, -raw) if scores.magnitude else raw
+
+
+def _words(span: Span, envs: int, slots: int) -> Tensor:
+    """The span's memory as `[envs, slots, ..., words]` integers."""
+    low, high = span.bounds(envs, slots)
+    if isinstance(span.owner, Tensor):
+        storage = span.owner.untyped_storage()
+    else:
+        memory = (ctypes.c_char * (high - low)).from_address(low)
+        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    offset = low - storage.data_ptr()
+    word = math.gcd(8, span.alignment, offset)
+    axes = [*span.axes(envs, slots), (span.run // word, word)]
+    return torch.empty(0, dtype=_WORDS[word], device=storage.device).set_(
+        storage, offset // word, [size for size, _ in axes], [abs(s) // word for _, s in axes]
+    )

@@ -1,0 +1,50 @@
+"""One launch that moves the raw bytes of every field."""
+
+from collections.abc import Sequence
+
+import triton.language as tl
+
+from ..spans import Plan, Span
+from .launch import cdiv, hide, kernel, launch, reveal
+from .rows import ROWS, copy_rows, stripes_for
+
+
+def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
+    places = tuple([hide(*span[:3]) for span in spans])
+    shapes = tuple(
+        [
+            (span.row_bytes, span.alignment, both_ways, span.run, span.inner)
+            for span, both_ways in zip(spans, exchange, strict=True)
+        ]
+    )
+    tiles = cdiv(plan.envs * plan.most, ROWS)
+    grid = tiles, stripes_for(tiles, max(shapes)[0])
+    sizes = plan.envs, plan.pitch, plan.most
+    launch(_move, grid, plan.pairs.device, plan.pairs, plan.counts, *sizes, places, shapes, ROWS)
+
+
+@kernel
+def _move(
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    envs: tl.int64,
+    pitch: tl.int64,
+    most: tl.int64,
+    places: tl.tuple,
+    SHAPES: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    # Tiles run across lanes, so lanes of a few slots fill them as well as long ones do.
+    number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    env, pair = number // most, number % most
+    live = pair < tl.load(counts + env, env < envs, other=0)
+    if tl.max(live.to(tl.int32)) > 0:
+        hole = tl.load(pairs + 2 * env * pitch + pair, live, other=0).to(tl.int64)
+        mover = tl.load(pairs + (2 * env + 1) * pitch + pair, live, other=0).to(tl.int64)
+        for f in tl.static_range(len(SHAPES)):
+            lane = reveal(places[f][0]) + env * reveal(places[f][1])
+            stride = reveal(places[f][2])
+            copy_rows(
+                lane + hole * stride, lane + mover * stride, live,
+                SHAPES[f][0], SHAPES[f][1], SHAPES[f][2], SHAPES[f][3], SHAPES[f][4],
+            )  # fmt: skip

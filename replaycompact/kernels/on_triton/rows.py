@@ -1,0 +1,61 @@
+"""Copying the rows of one field, which every kernel that touches payload does alike."""
+
+import triton
+import triton.language as tl
+
+from .launch import cdiv
+
+ROWS = 32  # to a program
+_TILE = tl.constexpr(256)  # bytes of each row at a time: 16 lanes of 128 bits
+
+
+def stripes_for(tiles: int, widest: int) -> int:
+    """How many programs share a tile of rows: enough that a few wide rows fill a GPU."""
+    return max(1, min(cdiv(widest, 2 * _TILE.value), 2048 // tiles))
+
+
+@triton.constexpr_function
+def unsigned(size: int) -> tl.dtype:
+    return tl.dtype(f"uint{8 * size}")
+
+
+@triton.jit
+def copy_rows(
+    to: tl.tensor,
+    source: tl.tensor,
+    live: tl.tensor,
+    BYTES: tl.constexpr,
+    ALIGN: tl.constexpr,
+    EXCHANGE: tl.constexpr = False,
+    RUN: tl.constexpr = 0,
+    INNER: tl.constexpr = (),
+) -> None:
+    """Copy rows of `BYTES` between two vectors of addresses, all multiples of `ALIGN`.
+
+    Grid axis 1 stripes the rows. With `INNER`, a row is strided as `Span` describes.
+    """
+    SIZE: tl.constexpr = 4 if ALIGN >= 4 else ALIGN
+    WORD: tl.constexpr = unsigned(SIZE)
+    WORDS: tl.constexpr = BYTES // SIZE
+    WIDTH: tl.constexpr = triton.next_power_of_2(WORDS if WORDS < _TILE // 4 else _TILE // 4)
+    VECTOR: tl.constexpr = ALIGN // SIZE
+    a = tl.multiple_of(to.to(tl.pointer_type(WORD)), ALIGN)[:, None]
+    b = tl.multiple_of(source.to(tl.pointer_type(WORD)), ALIGN)[:, None]
+    start = tl.program_id(1).to(tl.int64) * WIDTH
+    while start < WORDS:
+        word = tl.multiple_of(start + tl.arange(0, WIDTH), WIDTH)
+        mask = live[:, None] & (word < WORDS)[None, :]
+        offset = word
+        if len(INNER) > 0:
+            offset, rest = word % (RUN // SIZE), word // (RUN // SIZE)
+            for axis in tl.static_range(len(INNER)):
+                offset += rest % INNER[axis][0] * (INNER[axis][1] // SIZE)
+                rest //= INNER[axis][0]
+            offset = tl.max_contiguous(tl.multiple_of(offset, VECTOR), VECTOR)
+        moved = tl.load(b + offset[None, :], mask)
+        if EXCHANGE:
+            evicted = tl.load(a + offset[None, :], mask)
+            tl.debug_barrier()
+            tl.store(b + offset[None, :], evicted, mask)
+        tl.store(a + offset[None, :], moved, mask)
+        start += tl.num_programs(1).to(tl.int64) * WIDTH

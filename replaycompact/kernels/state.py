@@ -1,0 +1,183 @@
+"""What the store's kernels see: its memory, and the constants that they share.
+
+A row's *position* is `slot * envs + env`, so one step of all envs is contiguous. Its *key* is
+`serial * envs + env`, where `serial` counts the rows that its lane took before it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .workspace import Workspace
+
+# `errors` holds the bits of a float32 |error|, with the sign bit set if it is not measured.
+# As integers, measured errors keep their order and lie above all the rest.
+UNMEASURED = -(2**31)
+MAGNITUDE = 2**31 - 1
+INFINITY = 0x7F800000
+ONE = 0x3F800000
+EMPTY = -1
+
+# A row of zero mass gets TINY instead. It vanishes from any sum with a real mass, and if all
+# rows have it, draws are uniform with no second tree to count them.
+TINY = 2.0**-126
+HUGE = (2 - 2.0**-23) * 2.0**127
+# A draw stays this share of a node's sum away from both ends, which is more than rounding
+# can move it, so it never reaches a child with no mass.
+MARGIN = 2.0**-48
+
+SEED, SALT, DRAWS, DROPPED, NONFINITE, OVERFLOWS = range(6)  # entries of `counters`
+ALPHA, EPS, FLOOR, BETA = range(4)  # entries of `law`
+BY_ERROR, BY_RANDOM, BY_GIVEN = range(3)
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed integers.
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+MIX_A = 0xBF58476D1CE4E5B9 - 2**64
+MIX_B = 0x94D049BB133111EB - 2**64
+SHUFFLE_ROUNDS = 6
+# A prime above any capacity. It turns each lap of keys round the index by a new amount, so
+# that survivors with a period, such as episode ends, do not share buckets.
+LAP_TURN = 2654435761
+
+
+def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A flat tensor that starts on a cache line and can be written in or out of inference mode."""
+    with torch.inference_mode(False):
+        if device.type != "cpu":
+            return torch.zeros(count, dtype=dtype, device=device)
+        # NumPy asks for huge pages, which random access needs, and touches none until used.
+        size = count * dtype.itemsize
+        raw = np.zeros(size + 128, np.uint8)
+        start = -raw.ctypes.data % 64
+        return torch.from_numpy(raw[start : start + size + 64])[:size].view(dtype)
+
+
+class State:
+    """One store's memory. Per-row arrays have a spare entry at `capacity` that is never live."""
+
+    def __init__(
+        self,
+        envs: int,
+        slots: int,
+        fans: tuple[int, ...],
+        device: torch.device,
+        *,
+        ring: bool,
+        by_buffer: bool,
+    ) -> None:
+        self.envs, self.slots, self.capacity = envs, slots, envs * slots
+        self.fans, self.device, self.ring, self.by_buffer = fans, device, ring, by_buffer
+
+        sizes, count = [], self.capacity + 1
+        for fan in fans:
+            count = math.ceil(count / fan)
+            sizes.append(count * fan)
+        # The levels above the leaves lie end to end. The last, of `fans[-1]` nodes, is the top.
+        *self.levels, nodes = accumulate(sizes[1:], initial=0)
+
+        self.columns: tuple[tuple[int, int], ...] = ()  # each one's offset and bytes in a row
+        self.row_bytes = 0
+        self.rows = zeros(0, torch.uint8, device)
+        self.keys = zeros(self.capacity + 1, torch.int64, device).fill_(EMPTY)
+        self.errors = zeros(sizes[0], torch.int32, device).fill_(EMPTY)
+        self.masses = zeros(sizes[0], torch.float32, device)
+
+        self.sums = zeros(nodes, torch.float64, device)
+        self.peaks = zeros(nodes, torch.int32, device).fill_(EMPTY)  # the largest of `errors`
+        self.lows = zeros(nodes, torch.float32, device).fill_(HUGE)  # the least mass above TINY
+        self.dirty = zeros(nodes, torch.uint8, device)
+
+        self.counts = zeros(envs, torch.int64, device)  # rows ever written to each lane
+        self.lengths = zeros(envs, torch.int64, device)
+        self.settled = zeros(envs, torch.int64, device)  # `counts` when rows last moved
+        # A chained hash table from key to position, as int32 heads and then links. It covers the
+        # rows older than `settled`; newer ones, and a ring's, are found by arithmetic.
+        self.index = zeros(0 if ring else self.capacity, torch.int64, device)
+
+        self.counters = zeros(OVERFLOWS + 1, torch.int64, device)
+        self.law = zeros(BETA + 1, torch.float64, device)  # mass = (max(e, floor) + eps)^alpha
+
+        self.workspace = Workspace()
+        self.bound: Any = None  # whatever the back end derives from the above
+
+    def add_rows(self, columns: tuple[tuple[int, int], ...], row_bytes: int) -> None:
+        self.rows = zeros((self.capacity + 1) * row_bytes, torch.uint8, self.device)
+        self.columns, self.row_bytes, self.bound = columns, row_bytes, None
+
+    def per_row(self) -> dict[str, tuple[Tensor, int]]:
+        """Everything that travels with a row, and its bytes in each."""
+        return {
+            "rows": (self.rows, self.row_bytes),
+            "keys": (self.keys, 8),
+            "errors": (self.errors, 4),
+            "masses": (self.masses, 4),
+        }
+
+    def scratch(self, name: str, count: int, dtype: torch.dtype) -> Tensor:
+        # One buffer for each power of two: a captured graph may hold the address of a smaller one.
+        bits = (count - 1).bit_length()
+        return self.workspace._take(f"{name}{bits}", 1 << bits, dtype, self.device)
+
+    @property
+    def nbytes(self) -> int:
+        held = sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
+        return held + self.workspace.nbytes
+
+
+class Write(NamedTuple):
+    """Rows on their way into a store."""
+
+    # One for each column: `[envs, steps, ...]`, or `[envs, ...]` if `steps` is None.
+    # The two leading axes may have any strides; the rest is contiguous.
+    sources: Sequence[Tensor]
+    steps: int | None = None
+    # Contiguous float32 `[envs, steps]`. A row without a finite one is unmeasured.
+    errors: Tensor | None = None
+    # Contiguous `[envs, steps]`: 0 skips a row, and k makes it the k-th that its lane takes.
+    # It is int32, or for a single step a bool mask. None takes all, in order.
+    order: Tensor | None = None
+    # int32 `[steps]`: the largest of `State.errors` before each step. None asks the tree.
+    peaks: Tensor | None = None
+    # The column `gate` has a bool source, and stores 0 where that is set, else float32 `value`.
+    gate: int = -1
+    value: float = 0.0
+
+    def strides(self, source: Tensor) -> tuple[int, int]:
+        """A source's bytes from env to env and from step to step."""
+        strides, unit = source.stride(), source.itemsize
+        return strides[0] * unit, 0 if self.steps is None else strides[1] * unit
+
+
+# The error of a waiting row that came without one: a NaN that no arithmetic produces, which
+# `write` does not count as non-finite.
+NO_ERROR = 0x7FBADBAD
+
+
+@dataclass(eq=False)
+class Pending:
+    """Each lane's steps that wait for their n-step return, in a ring of `n` cells."""
+
+    envs: int
+    n: int
+    device: torch.device
+    # uint8 `[envs, n, bytes]` for what a row takes from its first step, and `[envs, 1, bytes]`
+    # for what it takes from its last.
+    held: Sequence[Tensor]
+    rewards: Tensor  # float32 [envs, n]
+    errors: Tensor  # int32 [envs, n], the bits of each step's error
+    heads: Tensor  # int32 [envs], the oldest cell
+    counts: Tensor  # int32 [envs]
+    powers: Tensor  # float64 [n + 1], of gamma
+    # The result of the last fold, each `[envs, n]`.
+    returns: Tensor
+    discounts: Tensor
+    order: Tensor
+    bound: Any = None

@@ -1,0 +1,39 @@
+"""Scratch memory that outlives a call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Workspace:
+    """Index scratch for `compact_`. Reuse one, and a warm call allocates nothing.
+
+    It grows to fit the largest `[envs, slots]` that it has served, and never holds payload.
+    One call may use it at a time, so give each thread or CUDA stream its own.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, torch.device], Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes held now."""
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
+    def _take(self, name: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A flat tensor of at least `count` elements, holding whatever its last user left."""
+        buffer = self._buffers.get((name, device))
+        if buffer is None or buffer.numel() < count:
+            with torch.inference_mode(False):
+                buffer = torch.empty(count, dtype=dtype, device=device)
+            self._buffers[name, device] = buffer
+        return buffer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_buffers": {}}
+
+    def __repr__(self) -> str:
+        return f"Workspace(nbytes={self.nbytes})"

@@ -1,0 +1,46 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+# Triton reads this as each kernel is defined, so it is set before any is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import replaycompact as rc
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    @property
+    def interpreted(self):
+        """Triton's interpreter takes tens of milliseconds a program, so tests shrink for it."""
+        return self == ("triton", "cpu")
+
+    def buffer(self, capacity, **options):
+        options = {"seed": 0, "device": self.device, "backend": self.name} | options
+        return rc.ReplayBuffer(capacity, **options)
+
+
+BACKENDS = [Backend("numba", "cpu"), Backend("torch", "cpu")]
+if torch.cuda.is_available():
+    BACKENDS += [Backend("triton", "cuda"), Backend("torch", "cuda")]
+else:
+    BACKENDS += [Backend("triton", "cpu")]
+
+
+@pytest.fixture(params=BACKENDS, ids="-".join)
+def backend(request):
+    """Every back end: Triton on the GPU if there is one, else in its interpreter."""
+    if request.param.name == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
+@pytest.fixture(params=[b for b in BACKENDS if not b.interpreted], ids="-".join)
+def fast_backend(request):
+    """Every back end that can run thousands of operations."""
+    return request.param

@@ -1,0 +1,129 @@
+"""Compiles every Triton kernel for a GPU that is not here, and prints what it built as JSON.
+
+The library's own launchers are driven through Triton's own JIT, so the arguments, and how they
+are specialized, are those of a real call. Only the launch itself is left out. This is a program
+of its own because the interpreter, which the other tests use, replaces the compiler.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import replaycompact as rc
+from replaycompact import kernels
+from replaycompact.kernels.on_triton.select import SHORT_LANE
+from replaycompact.store import rows
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+class AbsentGpu:
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class ByReward(rc.Retention):
+    def score(self, rows):
+        return rows.reward
+
+
+def compact(envs, slots, keep, dtype=torch.float32, **options):
+    fields = [torch.zeros(envs, slots, *row) for row in [(64,), (16,), ()]]
+    rc.compact_(fields, torch.zeros(envs, slots, dtype=dtype), keep, **options)
+
+
+def compact_odd_layouts():
+    fields = [
+        torch.zeros(9, 2, 3, dtype=torch.uint8).transpose(0, 1),
+        torch.zeros(2, 9, 5, 7, 8, dtype=torch.bfloat16)[:, :, 1:4, ::2],
+        torch.zeros(2, 9, 4, 84, 84, dtype=torch.uint8),
+    ]
+    rc.compact_(fields, torch.zeros(9, 2, dtype=torch.float16).T, 4, lengths=[9, 7])
+    five = [torch.zeros(2, 9) for _ in range(5)]
+    rc.InplacePERCompactor(1, 1).compact(*five, torch.zeros(2, 9, dtype=torch.int8), 4)
+
+
+def use_store(envs, capacity, batch, steps, **options):
+    buffer = rc.ReplayBuffer(capacity, num_envs=envs, **options)
+    obs, action = torch.zeros(envs, steps, 64), torch.zeros(envs, steps, 16)
+    number, flag = torch.zeros(envs, steps), torch.zeros(envs, steps, dtype=torch.bool)
+    for step in range(steps):
+        one = [field[:, step] for field in (obs, action, number, obs, flag)]
+        buffer.add(*one)
+        buffer.add(*one, td_error=number[:, step], mask=flag[:, step])
+    buffer.extend(obs, action, number, obs, flag, td_error=number, mask=flag)
+    buffer.end_episodes()
+    if buffer.n_step == 1:
+        keys = buffer.sample(batch).key.zero_()
+        buffer.update_priorities(keys, torch.zeros(batch))
+        buffer._store.kernels.find(buffer._store.state, keys)
+        buffer.compact(envs * (steps - 1))
+
+
+def describe(kernel):
+    if "ptx" not in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1])
+        wide = [len(re.findall(rf"global_{op}_dwordx4", code)) for op in ("load", "store")]
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            tool = triton.knobs.nvidia.cuobjdump.path
+            usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
+        spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+        code = kernel.asm["ptx"]
+        wide = [len(re.findall(rf"{op}\.global\.v(?:4\.b32|2\.b64)", code)) for op in ("ld", "st")]
+    return {"name": kernel.name, "spilled": spilled, "wide_loads": wide[0], "wide_stores": wide[1]}
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentGpu(TARGETS[sys.argv[1]]))
+    kernels.backend_name = rows.backend_name = lambda name, device: "triton"
+    built, run = {}, triton.JITFunction.run
+
+    def build(function, *args, grid, warmup):
+        kernel = run(function, *args, grid=grid, warmup=True)
+        built[kernel.hash] = kernel
+
+    triton.JITFunction.run = build
+    for mode in ("tail", "discard"):
+        compact(32, 1024, 512, evicted=mode)
+    compact(1, SHORT_LANE + 16, 4096)
+    use_store(32, 1_000_000, 256, steps=2)
+    usual = len(built)
+
+    # Only sizes change here, in the ways that Triton tells apart: 1, multiples of 16, the rest.
+    compact(1, 1001, 1)
+    compact(7, 2049, 333, evicted="discard")
+    compact(3, 3 * SHORT_LANE + 1, 1)
+    use_store(7, 999_999, 1, steps=3)
+    use_store(1, 900_000, 1001, steps=17)
+    recompiled = [kernel.name for kernel in list(built.values())[usual:]]
+
+    compact_odd_layouts()
+    compact(1, SHORT_LANE + 16, 4096, torch.float64, lengths=[5000])
+    by_buffer = rc.Proportional(normalize="buffer")
+    use_store(4, 1000, 8, steps=2, retention=rc.KeepNewest(), priority=by_buffer)
+    use_store(4, 1000, 8, steps=2, retention=rc.KeepRandom())
+    use_store(4, 1000, 8, steps=2, retention=ByReward())
+    use_store(4, 1000, 8, steps=2, n_step=3)
+    kernels_built = [describe(kernel) for kernel in built.values()]
+    print(json.dumps({"kernels": kernels_built, "usual": usual, "recompiled": recompiled}))
+
+
+if __name__ == "__main__":
+    main()
