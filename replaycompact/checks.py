@@ -1,0 +1,41 @@
+"""Checks of plain arguments, with errors that name the argument, its value and the remedy."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf, why: str = "") -> int:
+    """`value` as an int in `[low, high]`. A whole float such as 1e6 will do."""
+    if type(value) is not int:
+        value = _plain(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
+            raise TypeError(f"{name} is {value!r}. Pass a whole number.")
+        value = math.floor(value)
+    if not low <= value <= high:
+        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} is {value}. Pass a number {wanted}{why}.")
+    return value
+
+
+def real(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """`value` as a finite float in `[low, high]`."""
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}. Pass a number.")
+    if not (low <= float(value) <= high and math.isfinite(value)):
+        wanted = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} is {value}. Pass a finite number {wanted}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}. Pass {' or '.join(map(repr, choices))}.")
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -1,0 +1,1 @@
+"""In-place compaction of arrays that the caller owns."""

@@ -1,0 +1,30 @@
+"""Naming devices, and copying between them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def resolve(name: str, value: torch.device | str | int) -> torch.device:
+    """The device as tensors report it, such as `cuda:0` for `"cuda"`."""
+    try:
+        return torch.empty(0, device=value).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(
+            f"{name} is {value!r}, which torch cannot use here ({reason}). "
+            "Pass 'cpu' or a device that is present."
+        ) from error
+
+
+def may_not_wait(source: Tensor, device: torch.device) -> bool:
+    """Whether a copy to `device` can return early with the caller still free to change `source`.
+
+    CUDA stages pageable memory before it returns, but reads pinned memory later.
+    """
+    return device.type == "cuda" and source.is_cpu and not source.is_pinned()
+
+
+def moved(source: Tensor, device: torch.device) -> Tensor:
+    return source.to(device, non_blocking=may_not_wait(source, device))
