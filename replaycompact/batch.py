@@ -1,0 +1,72 @@
+"""A batch of transitions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from . import nest
+
+
+@dataclass(eq=False)
+class Batch:
+    """Transitions as contiguous `[batch, ...]` tensors that never alias the store. A pytree.
+
+    The learning target is always `reward + discount * value(next_obs)`.
+    """
+
+    obs: Any
+    action: Any
+    reward: Tensor  # float32 [batch], summed over the row's k steps
+    next_obs: Any
+    terminated: Tensor  # bool [batch]
+    truncated: Tensor  # bool [batch]
+    discount: Tensor  # float32 [batch]: gamma^k, and 0 after termination
+    weight: Tensor  # float32 [batch], the importance weight
+    key: Tensor  # int64 [batch], for `update_priorities`
+    extras: Any = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.key.shape[0]
+
+
+_NAMES = [entry.name for entry in fields(Batch)]
+pytree.register_dataclass(Batch, serialized_type_name="replaycompact.Batch")
+
+
+def cat(batches: Iterable[Batch]) -> Batch:
+    """Join batches, in order.
+
+    A key means something only to the buffer that it came from. After joining batches from
+    several buffers, give each buffer back its own slice of the keys.
+    """
+    parts = list(batches) if isinstance(batches, Iterable) else []
+    if not parts or not all(isinstance(part, Batch) for part in parts):
+        raise TypeError(f"batches is a {type(batches).__name__}. Pass a list of one or more Batch.")
+    joined = {}
+    for name in _NAMES:
+        spec = nest.spec_of(name, getattr(parts[0], name))
+        leaves = [
+            nest.flatten(spec, f"batches[{i}].{name}", getattr(part, name))
+            for i, part in enumerate(parts)
+        ]
+        columns = zip(nest.paths(spec, name), *leaves, strict=True)
+        tensors = (_join(path, column) for path, *column in columns)
+        joined[name] = nest.unflatten(spec, tensors, (sum(map(len, parts)),))
+    return Batch(**joined)
+
+
+def _join(path: str, tensors: list[Tensor]) -> Tensor:
+    forms = [f"{t.dtype} rows of shape {list(t.shape[1:])} on '{t.device}'" for t in tensors]
+    for i, form in enumerate(forms):
+        if form != forms[0]:
+            raise ValueError(
+                f"batches[{i}].{path} has {form}, but batches[0].{path} has {forms[0]}. "
+                "Give their buffers the same fields and sample_device."
+            )
+    return torch.cat(tensors)

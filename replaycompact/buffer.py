@@ -1,0 +1,336 @@
+"""`ReplayBuffer`: transitions on top of the row store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks, devices, transitions
+from .batch import Batch
+from .kernels.state import Write, zeros
+from .nstep import Folder
+from .priority import Priority, Proportional
+from .retention import KeepTop, Retention
+from .store import inputs
+from .store.layout import Layout
+from .store.resize import resize
+from .store.rows import RowStore
+from .store.stats import stats
+
+
+class ReplayBuffer:
+    """A prioritized replay buffer that, when full, keeps its best rows by compacting in place.
+
+    The first `add` fixes the fields' structure, shapes and dtypes.
+
+    Args:
+        capacity: Rows in all, rounded down to a multiple of `num_envs`.
+        num_envs: Envs, each with a lane of its own.
+        device: Where the rows are kept: the CPU or a CUDA device.
+        sample_device: Where batches are served, if elsewhere.
+        priority: How a TD error becomes a sampling mass. `Proportional()` by default.
+        retention: What stays when a lane fills. `KeepTop()` by default.
+        n_step: Steps whose rewards are summed into each row.
+        gamma: The discount for one step.
+        storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`. `"obs"`
+            covers `next_obs` too, and `"obs.camera"` names one entry.
+        seed: For draws and `KeepRandom`. By default it comes from torch's global generator.
+        backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        num_envs: int = 1,
+        device: torch.device | str = "cpu",
+        sample_device: torch.device | str | None = None,
+        priority: Priority | None = None,
+        retention: Retention | None = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        storage_dtypes: Mapping[str, torch.dtype] | None = None,
+        seed: int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        self._n_step = checks.integer("n_step", n_step, 1)
+        self._gamma = checks.real("gamma", gamma, 0, 1)
+        self._storage_dtypes = transitions.check_storage_dtypes(storage_dtypes)
+        priority = Proportional() if priority is None else priority
+        retention = KeepTop() if retention is None else retention
+        self._store = store = RowStore(
+            capacity, num_envs, device, priority, retention, seed, backend
+        )
+        store.slack = self._n_step - 1
+        self.sample_device = sample_device
+        self._folder: Folder | None = None
+        self._untruncated = zeros(store.envs, torch.bool, store.device)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        *,
+        truncated: Any = None,
+        td_error: Any = None,
+        mask: Any = None,
+        extras: Any = None,
+    ) -> None:
+        """Store one step of every env, from `[envs, ...]` tensors or arrays, which are copied.
+
+        Args:
+            next_obs: At an episode's end, its last observation, not the next episode's first.
+            td_error: The rows' first errors. Without them they take the largest measured one.
+            mask: False where an env made no transition.
+            extras: A dict of anything else to keep with each row.
+        """
+        values = {
+            "obs": obs,
+            "action": action,
+            "extras": extras,
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": self._untruncated if truncated is None else truncated,
+            "reward": reward,
+        }
+        with self._store.lock:
+            write = self._checked(values, td_error, mask, None)
+            if self._folder is None:
+                self._store.write(write)
+            else:
+                self._folder.add(write)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        *,
+        truncated: Any = None,
+        td_error: Any = None,
+        mask: Any = None,
+        extras: Any = None,
+    ) -> None:
+        """Store `[envs, steps, ...]`, with the same result as `add` for each step in turn."""
+        reward = inputs.as_tensor("reward", reward)
+        if reward.ndim < 2:
+            raise ValueError(
+                f"reward has shape {list(reward.shape)}. Pass [num_envs, steps] to extend, with "
+                "[None] in front for a single env, or one step to add."
+            )
+        steps = reward.shape[1]
+        never = self._untruncated[:, None].expand(-1, steps)
+        values = {
+            "obs": obs,
+            "action": action,
+            "extras": extras,
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": never if truncated is None else truncated,
+            "reward": reward,
+        }
+        with self._store.lock:
+            write = self._checked(values, td_error, mask, steps)
+            if self._folder is None:
+                self._store.extend(write)
+            else:
+                self._folder.extend(write)
+
+    def _checked(
+        self, values: dict[str, Any], td_error: Any, mask: Any, steps: int | None
+    ) -> Write:
+        """The arguments as the kernels take them. The first that pass fix the layout."""
+        store, device = self._store, self._store.device
+        lead = (store.envs,) if steps is None else (store.envs, steps)
+        layout = store.layout or transitions.layout_of(values, len(lead), self._storage_dtypes)
+        sources = layout.sources(values, lead, device)
+        if td_error is not None:
+            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, device)
+        if mask is not None:
+            mask = inputs.numbers("mask", mask, lead, torch.bool, device)
+        if store.layout is None:
+            self._define(layout)
+        if self._folder is not None:
+            return Write(sources, steps, td_error, mask)
+        # The last column, the discount, is gamma gated by the terminated flag.
+        sources.append(sources[transitions.TERMINATED + 1])
+        return Write(sources, steps, td_error, mask, None, len(sources) - 1, self._gamma)
+
+    def _define(self, layout: Layout) -> None:
+        n = self._n_step
+        folder = Folder(self._store, layout, n, self._gamma) if n > 1 else None
+        self._store.define(layout)
+        self._folder = folder
+
+    def end_episodes(self, mask: Any = None) -> None:
+        """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
+
+        Steps that wait for their n-step return are stored with the horizon that they have, as
+        truncated, so that no return spans the reset.
+        """
+        store = self._store
+        if mask is not None:
+            mask = inputs.numbers("mask", mask, (store.envs,), torch.bool, store.device)
+        with store.lock:
+            if self._folder is not None:
+                self._folder.end_episodes(mask)
+
+    def sample(
+        self, batch_size: int, *, beta: float | None = None, out: Batch | None = None
+    ) -> Batch:
+        """Draw rows in proportion to their mass: stratified, in random order, with replacement.
+
+        Args:
+            beta: The weights' exponent for this call, in place of `buffer.beta`.
+            out: An earlier batch of this size, to fill instead of allocating a new one.
+        """
+        store, served = self._store, self._sample_device
+        size = checks.integer("batch_size", batch_size, 1, 2**30)
+        layout, device = store.require_rows(), store.device
+        targets = None if out is None else transitions.targets_in(out, layout, size, served)
+        direct = targets is not None and served == device and not layout.narrowed
+        if targets is not None and direct:
+            *columns, weight, key = targets
+        else:
+            columns = layout.empty(size, device)
+            weight = torch.empty(size, dtype=torch.float32, device=device)
+            key = torch.empty(size, dtype=torch.int64, device=device)
+        store.sample(columns, weight, key, beta)
+        if out is None or targets is None:
+            return transitions.batch_of(layout, columns, weight, key, served)
+        if direct:
+            torch.autograd.graph.increment_version(targets)
+        else:
+            for target, tensor in zip(targets, (*columns, weight, key), strict=True):
+                target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, served))
+        return out
+
+    def update_priorities(self, keys: Any, td_error: Any) -> None:
+        """Record new TD errors, `[batch]` or `[batch, 1]`, for the rows of `batch.key`.
+
+        Signs are ignored, and a repeated key takes its largest error. An update to a row that is
+        gone, or with NaN or inf, is dropped and counted in `stats()`.
+        """
+        self._store.update(keys, td_error)
+
+    def priorities(self, keys: Any) -> Tensor:
+        """Each row's last |TD error|, as float32 `[batch]`, with NaN where the row is gone."""
+        return devices.moved(self._store.errors(keys), self._sample_device)
+
+    def compact(self, keep: int) -> None:
+        """Evict now, down to the best `keep // num_envs` rows of each lane."""
+        keep = checks.integer("keep", keep, 0, self.capacity, ", the capacity")
+        self._store.compact(keep // self.num_envs)
+
+    def resize(self, capacity: int) -> None:
+        """Move to new memory, keeping all that fits, or else what the retention policy values.
+
+        The old and the new memory are both held until the move is done.
+        """
+        resize(self._store, capacity)
+
+    def contents(self) -> Batch:
+        """A copy of every stored row, by env and oldest first, with unit weights."""
+        with self._store.lock:
+            for batch in self._read(None):
+                return batch
+        layout = self._store.layout or transitions.UNKNOWN
+        key = torch.empty(0, dtype=torch.int64, device=self.device)
+        columns = layout.empty(0, self.device)
+        return transitions.batch_of(layout, columns, key.float(), key, self._sample_device)
+
+    def chunks(self, size: int) -> Iterator[Batch]:
+        """`contents()`, at most `size` rows at a time. The buffer may be used in between."""
+        return self._read(checks.integer("size", size, 1))
+
+    def _read(self, size: int | None) -> Iterator[Batch]:
+        for columns, key in self._store.read(size):
+            assert self._store.layout is not None
+            weight = torch.ones_like(key, dtype=torch.float32)
+            yield transitions.batch_of(self._store.layout, columns, weight, key, self.sample_device)
+
+    def stats(self) -> dict[str, float]:
+        """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
+        return stats(self._store)
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def __repr__(self) -> str:
+        layout = self._store.layout
+        fields = ", ".join(
+            f"{c.name}: {str(c.stored).removeprefix('torch.')}{list(c.shape)}"
+            for c in (layout.columns if layout else ())
+            if not c.scalar
+        )
+        return (
+            f"ReplayBuffer({len(self):,} of {self.capacity:,} rows, {self.nbytes / 1e6:,.1f} MB, "
+            f"num_envs={self.num_envs}, device='{self.device}', backend={self.backend!r}, "
+            f"priority={self.priority}, retention={self.retention}, n_step={self.n_step}, "
+            f"gamma={self.gamma}, fields={{{fields}}})"
+        )
+
+    @property
+    def beta(self) -> float:
+        """The importance weights' exponent. Assign to it to anneal. It stays 0 for unit weights."""
+        return self._store.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        with self._store.lock:
+            self._store.set_beta(value)
+
+    @property
+    def sample_device(self) -> torch.device:
+        """Where batches are served. Assign None for the store's own device."""
+        return self._sample_device
+
+    @sample_device.setter
+    def sample_device(self, value: torch.device | str | None) -> None:
+        chosen = self.device if value is None else value
+        self._sample_device = devices.resolve("sample_device", chosen)
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory held: rows, bookkeeping and scratch. Rows count from the first `add`."""
+        return self._store.state.nbytes + (self._folder.nbytes if self._folder else 0)
+
+    @property
+    def capacity(self) -> int:
+        return self._store.state.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return self._store.envs
+
+    @property
+    def device(self) -> torch.device:
+        return self._store.device
+
+    @property
+    def backend(self) -> str:
+        return self._store.backend
+
+    @property
+    def priority(self) -> Priority:
+        return self._store.priority
+
+    @property
+    def retention(self) -> Retention:
+        return self._store.retention
+
+    @property
+    def n_step(self) -> int:
+        return self._n_step
+
+    @property
+    def gamma(self) -> float:
+        return self._gamma

@@ -1,0 +1,87 @@
+"""n-step returns: the stage in front of the row store, where a step waits for those after it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from .kernels.state import Pending, Write, zeros
+from .store.layout import Layout
+from .store.rows import RowStore
+from .transitions import FIRST, REWARD, TERMINATED, TRUNCATED
+
+
+class Folder:
+    """Holds each lane's last `n - 1` steps, and writes a row once its return is known."""
+
+    def __init__(self, store: RowStore, layout: Layout, n: int, gamma: float) -> None:
+        envs, device = store.envs, store.device
+
+        def make(dtype: torch.dtype, *shape: int) -> Tensor:
+            return zeros(math.prod(shape), dtype, device).view(shape)
+
+        first = sum(len(layout.fields[name].columns) for name in FIRST)
+        self.store = store
+        self.pending = p = Pending(
+            envs,
+            n,
+            device,
+            held=[
+                make(torch.uint8, envs, n if i < first else 1, column.nbytes)
+                for i, column in enumerate(layout.columns[:REWARD])
+            ],
+            rewards=make(torch.float32, envs, n),
+            errors=make(torch.int32, envs, n),
+            heads=make(torch.int32, envs),
+            counts=make(torch.int32, envs),
+            powers=make(torch.float64, n + 1),
+            returns=make(torch.float32, envs, n),
+            discounts=make(torch.float32, envs, n),
+            order=make(torch.int32, envs, n),
+        )
+        p.powers.copy_(torch.tensor([gamma**k for k in range(n + 1)], dtype=torch.float64))
+        sources = [*[held.expand(envs, n, -1) for held in p.held], p.returns, p.discounts]
+        self._finished = Write(sources, n, p.errors.view(torch.float32), p.order)
+        self._never = make(torch.bool, envs)
+        self._owed = False  # finished rows that the store has yet to take
+
+    def add(self, step: Write) -> None:
+        """Take one step, whose sources end with its reward."""
+        *held, reward = step.sources
+        ends = held[TERMINATED - REWARD].contiguous(), held[TRUNCATED - REWARD].contiguous()
+        self._fold(Write(held, None, step.errors, step.order), reward.contiguous(), ends)
+
+    def extend(self, write: Write) -> None:
+        for step in range(write.steps or 0):
+            errors, mask = (
+                None if values is None else values[:, step].contiguous()
+                for values in (write.errors, write.order)
+            )
+            self.add(Write([source[:, step] for source in write.sources], None, errors, mask))
+
+    def end_episodes(self, mask: Tensor | None) -> None:
+        """Finish the waiting rows of these lanes, as if their last step had been truncated."""
+        mask = ~self._never if mask is None else mask
+        self.pay()
+        self.pending.held[TRUNCATED - REWARD].view(-1).masked_fill_(mask, 1)
+        self._fold(None, self.pending.returns, (self._never, mask))
+
+    def _fold(self, step: Write | None, reward: Tensor, ends: tuple[Tensor, Tensor]) -> None:
+        self.pay()
+        self.store.kernels.fold(self.pending, step, reward, ends)
+        self._owed = True
+        self.store.release(self._finished, resumed=False)
+        self._owed = False
+
+    def pay(self) -> None:
+        """Write any finished rows that were left when a user's policy raised."""
+        if self._owed:
+            self.store.release(self._finished, resumed=True)
+            self._owed = False
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [*self.pending.held, *vars(self.pending).values()]
+        return sum(array.nbytes for array in arrays if isinstance(array, Tensor))

@@ -1,0 +1,111 @@
+"""How named, nested fields are packed into a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import nest
+from ..devices import moved
+from .inputs import as_tensor, cast, shaped
+
+
+class Column(NamedTuple):
+    """One array of a field."""
+
+    name: str
+    dtype: torch.dtype  # as it is served
+    stored: torch.dtype
+    shape: tuple[int, ...]
+    scalar: bool = False  # one number by definition, so `[envs, 1]` will do
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored.itemsize
+
+
+class Field(NamedTuple):
+    spec: nest.Spec
+    columns: tuple[Column, ...]
+
+    @classmethod
+    def scalar(cls, name: str, dtype: torch.dtype) -> Field:
+        return cls(None, (Column(name, dtype, dtype, (), scalar=True),))
+
+    @classmethod
+    def like(cls, name: str, value: Any, axes: int) -> Field:
+        """The field that `value` is rows of, with that many leading axes."""
+        spec, columns = nest.spec_of(name, value), []
+        for path, leaf in zip(nest.paths(spec, name), nest.flatten(spec, name, value), strict=True):
+            tensor = as_tensor(path, leaf)
+            column = Column(path, tensor.dtype, tensor.dtype, tuple(tensor.shape[axes:]))
+            if not column.nbytes:
+                raise ValueError(f"{path} has shape {list(tensor.shape)}. Leave empty arrays out.")
+            columns.append(column)
+        return cls(spec, tuple(columns))
+
+
+class Layout:
+    """The fields of a row, in order, and where each column's bytes lie in it."""
+
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self.fields = dict(fields)
+        self.columns = [column for field in fields.values() for column in field.columns]
+        self.narrowed = any(column.stored != column.dtype for column in self.columns)
+        # The most aligned columns go first, so that none needs padding before it.
+        sizes = [column.nbytes for column in self.columns]
+        offsets, end = [0] * len(sizes), 0
+        for i in sorted(range(len(sizes)), key=lambda i: -math.gcd(16, sizes[i])):
+            offsets[i], end = end, end + sizes[i]
+        self.places = tuple(zip(offsets, sizes, strict=True))
+        self.row_bytes = end + -end % max(math.gcd(16, size) for size in sizes)
+
+    def sources(
+        self, values: Mapping[str, Any], lead: tuple[int, ...], device: torch.device
+    ) -> list[Tensor]:
+        """The columns of the fields in `values`, checked and ready for `Write.sources`."""
+        sources = []
+        for name, value in values.items():
+            spec, columns = self.fields[name]
+            if spec is None:
+                sources.append(_conform(columns[0], value, lead, device))
+            elif columns or value is not None:
+                for column, leaf in zip(columns, nest.flatten(spec, name, value), strict=True):
+                    sources.append(_conform(column, leaf, lead, device))
+        return sources
+
+    def empty(self, count: int, device: torch.device) -> list[Tensor]:
+        return [torch.empty(count, *c.shape, dtype=c.stored, device=device) for c in self.columns]
+
+    def views(self, rows: Tensor) -> list[Tensor]:
+        """The columns of uint8 `[..., row_bytes]` rows, as views."""
+        return [
+            rows[..., offset : offset + size].view(c.stored).view(*rows.shape[:-1], *c.shape)
+            for c, (offset, size) in zip(self.columns, self.places, strict=True)
+        ]
+
+    def nested(self, columns: Sequence[Tensor], lead: tuple[int, ...]) -> dict[str, Any]:
+        leaves = iter(columns)
+        return {
+            name: next(leaves) if spec is None else nest.unflatten(spec, leaves, lead)
+            for name, (spec, _) in self.fields.items()
+        }
+
+
+def _conform(column: Column, value: Any, lead: tuple[int, ...], device: torch.device) -> Tensor:
+    name, dtype, stored, shape, scalar = column
+    tensor = as_tensor(name, value)
+    if tensor.shape != lead + shape:
+        tensor = shaped(name, tensor, lead, None if scalar else shape)
+    if tensor.dtype is not stored or dtype is not stored:
+        tensor = cast(name, cast(name, tensor, dtype), stored)
+    if tensor.device != device:
+        tensor = moved(tensor, device)
+    # Kernels follow the strides of the leading axes, so only a scattered row needs a copy.
+    if tensor.is_contiguous() or (tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()):
+        return tensor
+    return tensor.contiguous()

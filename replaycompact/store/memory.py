@@ -1,0 +1,26 @@
+"""Refusing a store that cannot fit, before the operating system ends the process over it."""
+
+from __future__ import annotations
+
+import psutil
+import torch
+
+# A key, an error, a mass, the key index, the tree, and a compaction's plan.
+BOOKKEEPING_BYTES = 8 + 4 + 4 + 8 + 2 + 4
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def require(capacity: int, row_bytes: int, device: torch.device) -> None:
+    each = row_bytes + BOOKKEEPING_BYTES
+    if capacity * each > (free := free_bytes(device)):
+        raise MemoryError(
+            f"capacity is {capacity:,}, which needs {capacity * each:,} bytes on '{device}' "
+            f"({each:,} a row), but {free:,} are free. Pass a capacity under {free // each:,}, "
+            "or narrow the float fields with storage_dtypes."
+        )

@@ -1,0 +1,256 @@
+"""`RowStore`: when to write, compact and read back. The kernels do the work."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import checks, devices
+from ..kernels import backend_name, load_backend
+from ..kernels.on_torch.chance import random_word
+from ..kernels.on_torch.evict import by_lane
+from ..kernels.state import BETA, MAGNITUDE, NONFINITE, OVERFLOWS, SALT, SEED, State, Write
+from ..priority import Priority
+from ..retention import KeepNewest, Retention
+from . import evict, inputs, memory
+from .layout import Layout
+from .steps import stretch
+from .stopwatch import Stopwatch
+
+
+class RowStore:
+    """Rows of any named fields, in one lane for each env. Safe to call from several threads."""
+
+    def __init__(
+        self,
+        capacity: int,
+        envs: int,
+        device: torch.device | str,
+        priority: Priority,
+        retention: Retention,
+        seed: int | None,
+        backend: str | None,
+    ) -> None:
+        if not isinstance(priority, Priority):
+            raise TypeError(
+                f"priority is {priority!r}. Pass rc.Proportional(), rc.LossAdjusted() or "
+                "rc.Uniform()."
+            )
+        if not isinstance(retention, Retention) or not hasattr(retention, "fraction"):
+            raise TypeError(
+                f"retention is a {type(retention).__name__}. Pass rc.KeepTop(), rc.KeepRandom(), "
+                "rc.KeepNewest() or an instance of a subclass that calls Retention.__init__."
+            )
+        self.envs = checks.integer("num_envs", envs, 1)
+        self.device = devices.resolve("device", device)
+        self.backend = backend_name(backend, self.device)
+        self.kernels = load_backend(backend, self.device)
+        self.priority, self.retention, self.law = priority, retention, priority._law()
+        self.layout: Layout | None = None
+        self.state = state = self.allocate(capacity)
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu"))
+        state.counters[SEED] = checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**63
+        state.counters[SALT] = random_word(state.counters[SEED], -1)
+        state.law.copy_(torch.tensor(self.law[: BETA + 1], dtype=torch.float64, device="cpu"))
+        self.beta = self.law.beta
+
+        self.lock = threading.RLock()
+        self.compactions, self.stopwatch = 0, Stopwatch(self.device)
+        self.slack = 0  # rows that a stage in front may hold back from a lane, and release at once
+        self._warned = False
+        self.adopt(state, longest=0)
+
+    def allocate(self, capacity: int) -> State:
+        """Empty memory for this store's rows at some capacity."""
+        why = ": it counts the rows of all envs, and each of num_envs needs a slot"
+        capacity = checks.integer("capacity", capacity, self.envs, why=why)
+        capacity -= capacity % self.envs
+        memory.require(capacity, self.layout.row_bytes if self.layout else 0, self.device)
+        checks.integer("capacity", capacity, 1, 2**31 - 2, ", or use several buffers")
+        state = State(
+            self.envs,
+            capacity // self.envs,
+            self.kernels.fans(capacity + 1),
+            self.device,
+            ring=type(self.retention).score is KeepNewest.score,
+            by_buffer=self.law.by_buffer,
+        )
+        if self.layout:
+            state.add_rows(self.layout.places, self.layout.row_bytes)
+        return state
+
+    def adopt(self, state: State, longest: int) -> None:
+        """Take settled memory whose longest lane has that many rows."""
+        self.state = state
+        # No lane is longer than `_longest + slack`. If `_exact`, one is as long as `_longest`.
+        self._longest, self._exact, self._has_rows = longest, True, longest > 0
+        self._counters = state.counters.numpy() if self.device.type == "cpu" else None
+
+    def define(self, layout: Layout) -> None:
+        memory.require(self.state.capacity, layout.row_bytes, self.device)
+        self.state.add_rows(layout.places, layout.row_bytes)
+        self.layout = layout
+
+    def set_beta(self, beta: float) -> None:
+        beta = checks.real("beta", beta, 0, 1)
+        if self.law.weighted:
+            self.state.law[BETA].fill_(beta)
+            self.beta = beta
+
+    def __len__(self) -> int:
+        with self.lock:
+            self.check_counters()
+            return int(self.state.lengths.sum())
+
+    def write(self, write: Write) -> None:
+        """Add at most one row to each lane, compacting first if a lane has no room for its own."""
+        with self.lock:
+            if not self._book(write, 1):
+                self.compact(evict.slots_for(self.retention.fraction, self.state.slots))
+                self._book(write, 1)
+            self._write(write)
+
+    def extend(self, write: Write) -> None:
+        """Add `[envs, steps]` rows, with a mask as their order, as if step by step."""
+        with self.lock:
+            state, done, steps = self.state, 0, write.steps or 0
+            while done < steps:
+                room = state.slots - self._longest - self.slack
+                count = min(steps - done, state.slots if state.ring else max(room, 1))
+                part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
+                if count == 1:
+                    self.write(part)
+                else:
+                    self._book(part, count)
+                    self._write(part)
+                done += count
+
+    def release(self, write: Write, *, resumed: bool) -> None:
+        """Add what the stage in front gives up for one step: at most `slack + 1` rows a lane."""
+        with self.lock:
+            assert write.order is not None
+            if not resumed and self.slack < self.state.slots and self._book(write, 1):
+                self._write(write)
+                return
+            for place in range(1, self.slack + 2):
+                turn = write.order == place
+                self.write(write._replace(order=turn.int()))
+                # If a later compaction raises, a second try must not write these again.
+                write.order.masked_fill_(turn, 0)
+
+    def _book(self, write: Write, steps: int) -> bool:
+        """Whether the rows fit. If so, the bound on fill now counts them."""
+        state = self.state
+        if state.ring or self._longest + steps + self.slack <= state.slots:
+            self._longest += steps
+            self._exact &= write.order is None
+            return True
+        if write.order is None and self._exact:
+            return False
+        taken = steps if write.order is None else (write.order.view(self.envs, -1) > 0).sum(1)
+        longest = int((state.lengths + taken).max())
+        self.check_counters()
+        if longest <= state.slots:
+            self._longest, self._exact = longest, True
+        return longest <= state.slots
+
+    def _write(self, write: Write) -> None:
+        self.kernels.write(self.state, write)
+        self._has_rows |= write.order is None
+        if write.errors is not None and self._counters is not None:
+            self.check_counters()
+
+    def compact(self, keep: int) -> None:
+        """Cut each lane to its best `keep` rows."""
+        with self.lock:
+            state = self.state
+            if self.layout is None or keep >= min(self._longest + self.slack, state.slots):
+                return
+            with self.stopwatch.running():
+                moves = keep > 0 and not state.ring
+                by = evict.scores_of(state, self.layout, self.retention) if moves else 0
+                recent = evict.slots_for(self.retention.recent, state.slots)
+                # The lower bound is noted first, since an interrupted compaction still ends.
+                self._longest = min(self._longest, keep)
+                self._has_rows &= keep > 0
+                self.compactions += 1
+                evict.compact(self.kernels, state, by, keep, recent)
+
+    def require_rows(self) -> Layout:
+        if not self._has_rows:
+            if not len(self):
+                raise ValueError(
+                    "The buffer is empty, so there is nothing to sample. Add rows first; masked "
+                    "steps store none, and with n_step > 1 a row waits for its later steps."
+                )
+            self._has_rows = True
+        assert self.layout is not None
+        return self.layout
+
+    def sample(self, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: Any) -> None:
+        """Fill contiguous tensors on the store's device with a draw of `len(key)` rows."""
+        beta = -1.0 if beta is None else checks.real("beta", beta, 0, 1) * self.law.weighted
+        with self.lock:
+            self.require_rows()
+            self.kernels.sample(self.state, columns, weight, key, beta)
+
+    def update(self, keys: Any, td_error: Any) -> None:
+        keys = inputs.keys_of(keys, self.device)
+        errors = inputs.errors_of(td_error, keys.shape[0], self.device)
+        if keys.shape[0]:
+            with self.lock:
+                self.kernels.update(self.state, keys, errors)
+                if self._counters is not None:
+                    self.check_counters()
+
+    def errors(self, keys: Any) -> Tensor:
+        """Each row's |TD error|, and NaN where the row is gone."""
+        keys = inputs.keys_of(keys, self.device)
+        with self.lock:
+            positions = self.kernels.find(self.state, keys) if len(keys) else keys
+            errors = (self.state.errors[positions] & MAGNITUDE).view(torch.float32)
+        return errors.masked_fill_(positions < 0, torch.nan)
+
+    def read(self, size: int | None) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Copies of the rows stored now and their keys, by env and oldest first, `size` at a time.
+
+        Rows that are evicted before their turn are left out.
+        """
+        with self.lock:
+            keys = by_lane(self.state, self.state.keys).sort().values
+        keys = keys[keys >= 0]
+        for part in keys.split(size or len(keys)) if len(keys) else ():
+            with self.lock:
+                assert self.layout is not None
+                positions = self.kernels.find(self.state, part)
+                found = positions >= 0
+                positions, rows = positions[found], self.state.rows.view(-1, self.state.row_bytes)
+                columns = self.layout.empty(len(positions), self.device)
+                for column, (offset, width) in zip(columns, self.layout.places, strict=True):
+                    raw = column.view(-1).view(torch.uint8).view(-1, width)
+                    torch.index_select(rows[:, offset : offset + width], 0, positions, out=raw)
+            if len(positions):
+                yield columns, part[found]
+
+    def check_counters(self) -> None:
+        """Report what the kernels could only count. On a GPU, this waits."""
+        counters = self.state.counters.tolist() if self._counters is None else self._counters
+        if counters[OVERFLOWS]:
+            raise RuntimeError(
+                f"{counters[OVERFLOWS]} rows were not stored, because their lanes were full. "
+                "A write ran without the host's check for room, as in a replayed CUDA graph."
+            )
+        if counters[NONFINITE] and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "td_error held NaN or inf, so the learner may have diverged. Those rows keep the "
+                "priority that they had. stats()['nonfinite_updates'] counts any more.",
+                RuntimeWarning,
+                stacklevel=4,
+            )

@@ -1,0 +1,45 @@
+"""Writing many steps at once, with the result of writing them one by one."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..kernels.state import EMPTY, INFINITY, MAGNITUDE, State, Write
+
+
+def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -> Write:
+    """Steps `start` to `stop` of a write whose `order` is a mask. They must fit their lanes.
+
+    If a ring `wraps`, the result must then be written: the rows that it replaces lose their errors.
+    """
+    errors = None if write.errors is None else write.errors[:, start:stop].contiguous()
+    mask = None if write.order is None else write.order[:, start:stop]
+    order = None if mask is None else (mask.cumsum(1, dtype=torch.int32) * mask).contiguous()
+    peaks = None
+    if stop - start > 1 and (wraps or errors is not None):
+        peaks = _peaks(state, stop - start, errors, order, wraps)
+    sources = [source[:, start:stop] for source in write.sources]
+    return Write(sources, stop - start, errors, order, peaks, write.gate, write.value)
+
+
+def _peaks(
+    state: State, steps: int, errors: Tensor | None, order: Tensor | None, wraps: bool
+) -> Tensor:
+    """The largest measured error stored before each step, which its unmeasured rows take."""
+    if order is None:
+        order = torch.arange(1, steps + 1, device=state.device).expand(state.envs, steps)
+    if wraps:
+        env = torch.arange(state.envs, device=state.device)[:, None]
+        position = (state.counts[:, None] + order - 1) % state.slots * state.envs + env
+        position = torch.where(order > 0, position, state.capacity)
+        leaving = state.errors[position].amax(0).flip(0).cummax(0).values.flip(0)
+        state.errors.index_fill_(0, position.view(-1), EMPTY)
+        peaks = leaving.maximum(state.errors.amax())
+    else:
+        peaks = state.peaks[state.levels[-1] :].amax().repeat(steps)
+    if errors is not None:
+        bits = errors.view(torch.int32) & MAGNITUDE
+        arrived = torch.where((order > 0) & (bits < INFINITY), bits, EMPTY).amax(0).cummax(0).values
+        peaks[1:] = peaks[1:].maximum(arrived[:-1])
+    return peaks

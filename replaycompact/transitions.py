@@ -1,0 +1,133 @@
+"""A transition as a row: its fields, and the way from stored columns to a `Batch`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import nest
+from .batch import Batch
+from .devices import moved
+from .store.layout import Column, Field, Layout
+
+# A row's fields come in this order: what it takes from its first step, what it takes from its
+# last, and then reward and discount. The scalars are the last columns.
+FIRST = ("obs", "action", "extras")
+TERMINATED, TRUNCATED, REWARD = -4, -3, -2
+_NARROWABLE = (*FIRST, "next_obs")
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def layout_of(
+    values: Mapping[str, Any], axes: int, storage_dtypes: Mapping[str, torch.dtype]
+) -> Layout:
+    """The layout of transitions like `values`, which have that many leading axes."""
+    extras = values["extras"]
+    if extras is not None and nest.spec_of("extras", extras) is None:
+        raise TypeError(f"extras is a {type(extras).__name__}. Pass a dict of arrays.")
+    fields = {
+        name: Field.like(name, {} if name == "extras" and extras is None else values[name], axes)
+        for name in _NARROWABLE
+    }
+    before, after = (
+        {column.name.removeprefix(name): list(column.shape) for column in fields[name].columns}
+        for name in ("obs", "next_obs")
+    )
+    if before != after:
+        raise ValueError(
+            f"next_obs has rows of shape {after.get('', after)}, but obs has "
+            f"{before.get('', before)}. Pass them alike, as obs, action, reward, next_obs."
+        )
+    fields = _narrowed(fields, storage_dtypes)
+    fields |= {name: Field.scalar(name, torch.bool) for name in ("terminated", "truncated")}
+    fields |= {name: Field.scalar(name, torch.float32) for name in ("reward", "discount")}
+    return Layout(fields)
+
+
+def check_storage_dtypes(
+    storage_dtypes: Mapping[str, torch.dtype] | None,
+) -> dict[str, torch.dtype]:
+    if not isinstance(storage_dtypes, Mapping | None):
+        raise TypeError(
+            f"storage_dtypes is {storage_dtypes!r}. Pass a dict such as {{'obs': torch.bfloat16}}."
+        )
+    for path, dtype in (storage_dtypes or {}).items():
+        if not isinstance(path, str) or path.split(".")[0] not in _NARROWABLE:
+            raise ValueError(
+                f"storage_dtypes names {path!r}. Name one of {_NARROWABLE}, or an entry of one, "
+                "such as 'obs.camera'."
+            )
+        if dtype not in _FLOATS:
+            raise TypeError(f"storage_dtypes[{path!r}] is {dtype!r}. Pass one of {_FLOATS}.")
+    return dict(storage_dtypes or {})
+
+
+def _narrowed(fields: dict[str, Field], wanted: Mapping[str, torch.dtype]) -> dict[str, Field]:
+    """The fields, with each float column stored as the most specific entry that covers it says."""
+    unused, result = set(wanted), {}
+    for name, (spec, columns) in fields.items():
+        changed: list[Column] = []
+        for column, path in zip(columns, nest.paths(spec, name, ".{}"), strict=True):
+            # An observation is the same thing a step later, so "obs" covers `next_obs` too.
+            names = (path.removeprefix("next_"), path)
+            covering = [
+                (entry.count("."), rank, entry)
+                for rank, full in enumerate(names)
+                for entry in wanted
+                if column.dtype.is_floating_point and f"{full}.".startswith(f"{entry}.")
+            ]
+            unused -= {entry for _, _, entry in covering}
+            changed.append(column._replace(stored=wanted[max(covering)[2]]) if covering else column)
+        result[name] = Field(spec, tuple(changed))
+    if unused:
+        found = {c.name: c.dtype for field in fields.values() for c in field.columns}
+        raise ValueError(
+            f"storage_dtypes names {sorted(unused)}, which is no float field of these rows: "
+            f"{found}. Name only float fields."
+        )
+    return result
+
+
+def batch_of(
+    layout: Layout, columns: Sequence[Tensor], weight: Tensor, key: Tensor, device: torch.device
+) -> Batch:
+    """Stored columns as a batch on `device`, in the dtypes that they came in."""
+    if key.device != device:
+        *columns, weight, key = (moved(tensor, device) for tensor in (*columns, weight, key))
+    if layout.narrowed:
+        columns = [t.to(column.dtype) for t, column in zip(columns, layout.columns, strict=True)]
+    return Batch(**layout.nested(columns, key.shape), weight=weight, key=key)
+
+
+def targets_in(out: Batch, layout: Layout, size: int, device: torch.device) -> list[Tensor]:
+    """The columns of `out`, then its weight and key, once they are known to be safe to fill."""
+    remedy = f"Pass a Batch that sample({size}) returned."
+    if not isinstance(out, Batch):
+        raise TypeError(f"out is a {type(out).__name__}. {remedy}")
+    tensors = []
+    for name, (spec, _) in layout.fields.items():
+        tensors += nest.flatten(spec, f"out.{name}", getattr(out, name))
+    tensors += (out.weight, out.key)
+    for tensor, (name, dtype, _, shape, _) in zip(tensors, layout.columns + _ADDED, strict=True):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"out.{name} is a {type(tensor).__name__}. {remedy}")
+        if tensor.shape != (size, *shape) or tensor.dtype != dtype or tensor.device != device:
+            raise ValueError(
+                f"out.{name} is {tensor.dtype} {list(tensor.shape)} on '{tensor.device}', not "
+                f"{dtype} {[size, *shape]} on '{device}'. {remedy}"
+            )
+        if tensor.requires_grad or not tensor.is_contiguous():
+            raise ValueError(f"out.{name} is strided or requires grad. {remedy}")
+    if len({tensor.data_ptr() for tensor in tensors}) < len(tensors):
+        raise ValueError(f"out has two fields in the same memory. {remedy}")
+    return tensors
+
+
+_ADDED = [*Field.scalar("weight", torch.float32)[1], *Field.scalar("key", torch.int64)[1]]
+# What a buffer that has never been written serves, with no rows.
+UNKNOWN = layout_of(
+    dict.fromkeys(_NARROWABLE, torch.zeros(1, device="cpu")) | {"extras": None}, 1, {}
+)
