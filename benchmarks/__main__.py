@@ -1,0 +1,88 @@
+"""Run the comparisons, and print each figure beside its target."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .harness import Report
+from .harness.machine import describe
+
+_HERE = Path(__file__).parent
+
+
+def comparisons() -> list[str]:
+    modules = pkgutil.iter_modules([str(_HERE)])
+    return sorted(m.name for m in modules if not m.ispkg and not m.name.startswith("_"))
+
+
+def measure(name: str, device: torch.device, small: bool) -> Report:
+    report = Report(name, device, small=small)
+    print(f"\n{name}", flush=True)
+    try:
+        module = importlib.import_module(f"benchmarks.{name}")
+    except ModuleNotFoundError as error:
+        missing = (error.name or "").partition(".")[0]
+        if missing in ("", "benchmarks", "replaycompact") or report.installed(missing):
+            raise
+    else:
+        module.run(report)
+    return report
+
+
+def summarize(reports: Sequence[Report]) -> None:
+    judged = [
+        (f"{report.name}: {case}: {name}", figure)
+        for report in reports
+        for case, figures in report.figures.items()
+        for name, figure in figures.items()
+        if figure.target is not None
+    ]
+    if judged:
+        missed = [f"  {label}: {figure}" for label, figure in judged if not figure.met]
+        print(f"\n{len(judged) - len(missed)} of {len(judged)} targets met.", *missed, sep="\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    known = comparisons()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
+    parser.add_argument("--small", action="store_true", help="a quick check, with no targets")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--save",
+        nargs="?",
+        type=Path,
+        const=_HERE / "results",
+        metavar="FOLDER",
+        help="write FOLDER/<device>/<name>.json; FOLDER is benchmarks/results by default",
+    )
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"there is no comparison {unknown[0]!r}. Choose from {', '.join(known)}.")
+    if options.small and options.save == _HERE / "results":
+        parser.error("--small would overwrite the full-size results. Give --save a folder.")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if options.device not in (devices := ["cpu", *(["cuda"] if gpus else []), *gpus]):
+        parser.error(f"--device is {options.device!r}. This machine has {', '.join(devices)}.")
+
+    device = torch.device(options.device)
+    machine = describe(device)
+    print(f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads")
+    print(", ".join(f"{package} {version}" for package, version in machine["versions"].items()))
+    print("Times are medians, with the quartiles in brackets.")
+    reports = []
+    for name in options.names or known:
+        reports.append(report := measure(name, device, options.small))
+        if options.save and (report.timings or report.figures):
+            report.save(options.save)
+    summarize(reports)
+
+
+if __name__ == "__main__":
+    main()
