@@ -1,0 +1,98 @@
+"""add + sample + update on a full buffer, compactions included, against other buffers."""
+
+from __future__ import annotations
+
+import math
+from itertools import cycle
+
+import replaycompact as rc
+
+from .harness import Contender, Report, at_least, race
+from .workloads.peers import ALPHA, BETA, EPS, SB3, Cpprb, PlainTorch, TorchRL
+from .workloads.steps import Workload
+
+# Envs, batch, and the speed-up due over the faster prioritized peer on a CPU.
+_SIZES = [(1, 256, 3.0), (32, 256, 3.0), (4096, 8192, 2.5)]
+_SMALL_SIZES = [(1, 16, 3.0), (64, 32, 3.0)]
+
+
+class Ours:
+    """A default buffer that has been through several compactions, and is halfway to the next."""
+
+    def __init__(self, work: Workload) -> None:
+        priority = rc.Proportional(ALPHA, BETA, EPS)
+        self.buffer = buffer = rc.ReplayBuffer(
+            work.capacity, num_envs=work.envs, device=work.device, priority=priority, seed=0
+        )
+        self._work, self._steps, self._updates = work, cycle(work.steps()), cycle(work.updates())
+        self.period = work.slots - math.floor(buffer.retention.fraction * work.slots)
+        # The first compaction also loads kernels, so it is left out of their mean.
+        self._extend(work.slots + self.period // 2 + 1)
+        before = buffer.stats()
+        self._extend(4 * self.period)
+        after = buffer.stats()
+        seconds, count = (after[k] - before[k] for k in ("compaction_seconds", "compactions"))
+        self.compaction_seconds = seconds / count
+
+    def _extend(self, steps: int) -> None:
+        work = self._work
+        pieces = work.pieces(steps, max(2**16 // work.envs, 1))
+        rows = work.transitions(work.envs, pieces[0])
+        for count in pieces:
+            errors = work.errors(work.envs, count)
+            self.buffer.extend(*(field[:, :count] for field in rows), td_error=errors)
+
+    def step(self) -> rc.Batch:
+        self.buffer.add(*next(self._steps))
+        batch = self.buffer.sample(self._work.batch)
+        self.buffer.update_priorities(batch.key, next(self._updates))
+        return batch
+
+
+def run(report: Report) -> None:
+    rows, sizes = (4096, _SMALL_SIZES) if report.small else (1_000_000, _SIZES)
+    for state, action in [(64, 16), (17, 6)]:
+        for envs, batch, due in sizes:
+            compare(report, Workload(rows, envs, batch, state, action, report.device), due)
+
+
+def compare(report: Report, work: Workload, due: float) -> None:
+    case = f"{work.envs} envs, batch {work.batch}, state {work.state}, action {work.action}"
+    rounds, calls = (2, 5) if report.small else (7, 400 if work.batch < 1000 else 20)
+    if report.on_gpu:
+        report.skip("cpprb, TorchRL and SB3", "they are compared on the CPU")
+        rounds, calls = 2 * rounds + 1, max(calls, 5 if report.small else 200)
+    kinds: list[type[Cpprb | TorchRL | SB3 | PlainTorch]]
+    kinds = [PlainTorch] if report.on_gpu else [Cpprb, TorchRL, SB3]
+    contenders = {
+        kind.__name__: Contender(kind(work).step, calls=calls)
+        for kind in kinds
+        if report.installed(kind.module)
+    }
+
+    # A turn of ours is one period, and so holds one compaction, unless that would take too long.
+    ours = Ours(work)
+    whole = ours.period <= 25 * calls
+    contenders["ours"] = Contender(ours.step, calls=ours.period if whole else calls)
+    before = ours.buffer.stats()["compactions"]
+    times = race(contenders, report.device, rounds=rounds)
+    timed = ours.buffer.stats()["compactions"] - before
+    if timed != (rounds + 1 if whole else 0):
+        raise RuntimeError(f"{timed} compactions fell in {rounds + 1} turns of {case}.")
+    if not whole:
+        times["ours"] = times["ours"].plus(ours.compaction_seconds / ours.period)
+
+    for name, timing in times.items():
+        report.timing(case, name, timing)
+    report.figure(case, "one compaction", ours.compaction_seconds * 1e3, "ms")
+    how = "timed with the steps" if whole else "added pro rata"
+    report.figure(case, f"compactions, {how}, every", ours.period, "steps")
+    speedups = {name: timing.median / times["ours"].median for name, timing in times.items()}
+    if prioritized := [name for name in ("Cpprb", "TorchRL") if name in speedups]:
+        least = min(speedups[name] for name in prioritized)
+        label = "speed-up over the faster peer" if prioritized[1:] else "speed-up over one peer"
+        report.figure(case, label, least, "x", at_least(due))
+    if "SB3" in speedups:
+        report.figure(case, "speed-up over SB3, uniform", speedups["SB3"], "x", at_least(1))
+    if "PlainTorch" in speedups:
+        report.figure(case, "speed-up over plain torch", speedups["PlainTorch"], "x", at_least(5))

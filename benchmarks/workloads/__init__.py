@@ -1,0 +1,1 @@
+"""The data that comparisons work on, and the baselines and peers that they are measured against."""
