@@ -6,12 +6,19 @@ import torch
 from torch import Tensor
 
 
+def parse(name: str, value: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device(value)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{name} is {value!r}. Pass a device, such as 'cpu' or 'cuda'.") from error
+
+
 def resolve(name: str, value: torch.device | str | int) -> torch.device:
     """The device as tensors report it, such as `cuda:0` for `"cuda"`."""
     try:
-        return torch.empty(0, device=value).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).splitlines()[0]
+        return torch.empty(0, device=parse(name, value)).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).split(". ")[0].strip()
         raise ValueError(
             f"{name} is {value!r}, which torch cannot use here ({reason}). "
             "Pass 'cpu' or a device that is present."

@@ -41,7 +41,7 @@ class Folder:
             discounts=make(torch.float32, envs, n),
             order=make(torch.int32, envs, n),
         )
-        p.powers.copy_(torch.tensor([gamma**k for k in range(n + 1)], dtype=torch.float64))
+        p.powers.copy_(p.powers.new_tensor([gamma**k for k in range(n + 1)]))
         sources = [*[held.expand(envs, n, -1) for held in p.held], p.returns, p.discounts]
         self._finished = Write(sources, n, p.errors.view(torch.float32), p.order)
         self._never = make(torch.bool, envs)
@@ -71,9 +71,12 @@ class Folder:
     def _fold(self, step: Write | None, reward: Tensor, ends: tuple[Tensor, Tensor]) -> None:
         self.pay()
         self.store.kernels.fold(self.pending, step, reward, ends)
-        self._owed = True
-        self.store.release(self._finished, resumed=False)
-        self._owed = False
+        try:
+            self.store.release(self._finished, resumed=False)
+        except Exception as error:
+            self._owed = True
+            error.add_note("The step itself was taken, so do not add it again.")
+            raise
 
     def pay(self) -> None:
         """Write any finished rows that were left when a user's policy raised."""

@@ -62,7 +62,9 @@ class Retention(ABC):
         recent: The share of the slots, at most `fraction`, that the newest rows always keep.
     """
 
-    def __init__(self, fraction: float = 0.75, recent: float = 0.25) -> None:
+    fraction, recent = 0.75, 0.25
+
+    def __init__(self, fraction: float = fraction, recent: float = recent) -> None:
         self.fraction = checks.real("fraction", fraction, 0, 1)
         self.recent = checks.real("recent", recent, 0, 1)
         if self.fraction == 1:

@@ -99,7 +99,7 @@ def shaped(name: str, tensor: Tensor, lead: tuple[int, ...], row: tuple[int, ...
     if wanted == (1,) and tensor.ndim == 0:
         return tensor[None]
     axes = "num_envs, steps" if len(lead) > 1 else "num_envs"
-    hint = f", as in {name}[None]" if lead[0] == 1 and tensor.shape == wanted[1:] else ""
+    hint = f". If that axis is missing, pass {name}[None]" if lead[0] == 1 else ""
     raise ValueError(
         f"{name} has shape {list(tensor.shape)}. Pass {list(wanted)}, which begins with "
         f"[{axes}]{hint}."
@@ -137,5 +137,5 @@ def errors_of(value: Any, count: int, device: torch.device) -> Tensor:
             f"[{count}, 1]: one error for each row, not reduced over the batch. For several "
             "critics, take the mean of their magnitudes."
         )
-    errors = cast("td_error", errors, torch.float32)
+    errors = cast("td_error", errors if errors.ndim == 1 else errors.reshape(-1), torch.float32)
     return (errors if errors.device == device else moved(errors, device)).contiguous()

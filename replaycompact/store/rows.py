@@ -41,14 +41,14 @@ class RowStore:
                 f"priority is {priority!r}. Pass rc.Proportional(), rc.LossAdjusted() or "
                 "rc.Uniform()."
             )
-        if not isinstance(retention, Retention) or not hasattr(retention, "fraction"):
+        if not isinstance(retention, Retention):
             raise TypeError(
-                f"retention is a {type(retention).__name__}. Pass rc.KeepTop(), rc.KeepRandom(), "
-                "rc.KeepNewest() or an instance of a subclass that calls Retention.__init__."
+                f"retention is {retention!r}. Pass rc.KeepTop(), rc.KeepRandom(), "
+                "rc.KeepNewest() or an instance of your own subclass of rc.Retention."
             )
         self.envs = checks.integer("num_envs", envs, 1)
+        self.backend = backend_name(backend, devices.parse("device", device))
         self.device = devices.resolve("device", device)
-        self.backend = backend_name(backend, self.device)
         self.kernels = load_backend(backend, self.device)
         self.priority, self.retention, self.law = priority, retention, priority._law()
         self.layout: Layout | None = None

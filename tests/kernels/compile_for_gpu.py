@@ -56,21 +56,22 @@ def compact_odd_layouts():
     rc.InplacePERCompactor(1, 1).compact(*five, torch.zeros(2, 9, dtype=torch.int8), 4)
 
 
-def use_store(envs, capacity, batch, steps, **options):
+def use_store(envs, capacity, batch, steps, masked=False, **options):
     buffer = rc.ReplayBuffer(capacity, num_envs=envs, **options)
     obs, action = torch.zeros(envs, steps, 64), torch.zeros(envs, steps, 16)
     number, flag = torch.zeros(envs, steps), torch.zeros(envs, steps, dtype=torch.bool)
+    fields = obs, action, number, obs, flag
     for step in range(steps):
-        one = [field[:, step] for field in (obs, action, number, obs, flag)]
-        buffer.add(*one)
-        buffer.add(*one, td_error=number[:, step], mask=flag[:, step])
-    buffer.extend(obs, action, number, obs, flag, td_error=number, mask=flag)
-    buffer.end_episodes()
-    if buffer.n_step == 1:
+        given = {"td_error": number[:, step], "mask": flag[:, step]} if masked else {}
+        buffer.add(*[field[:, step] for field in fields], **given)
+    if masked:
+        buffer.extend(*fields, td_error=number, mask=flag)
+        buffer.end_episodes()
+    else:
         keys = buffer.sample(batch).key.zero_()
         buffer.update_priorities(keys, torch.zeros(batch))
         buffer._store.kernels.find(buffer._store.state, keys)
-        buffer.compact(envs * (steps - 1))
+    buffer.compact(envs * (steps - 1))
 
 
 def describe(kernel):
@@ -95,8 +96,8 @@ def main():
     kernels.backend_name = rows.backend_name = lambda name, device: "triton"
     built, run = {}, triton.JITFunction.run
 
-    def build(function, *args, grid, warmup):
-        kernel = run(function, *args, grid=grid, warmup=True)
+    def build(function, *args, **options):
+        kernel = run(function, *args, **options | {"warmup": True})
         built[kernel.hash] = kernel
 
     triton.JITFunction.run = build
@@ -110,17 +111,16 @@ def main():
     compact(1, 1001, 1)
     compact(7, 2049, 333, evicted="discard")
     compact(3, 3 * SHORT_LANE + 1, 1)
-    use_store(7, 999_999, 1, steps=3)
-    use_store(1, 900_000, 1001, steps=17)
+    use_store(33, 999_999, 1, steps=3)
+    use_store(48, 900_000, 1001, steps=17)
     recompiled = [kernel.name for kernel in list(built.values())[usual:]]
 
     compact_odd_layouts()
     compact(1, SHORT_LANE + 16, 4096, torch.float64, lengths=[5000])
     by_buffer = rc.Proportional(normalize="buffer")
     use_store(4, 1000, 8, steps=2, retention=rc.KeepNewest(), priority=by_buffer)
-    use_store(4, 1000, 8, steps=2, retention=rc.KeepRandom())
-    use_store(4, 1000, 8, steps=2, retention=ByReward())
-    use_store(4, 1000, 8, steps=2, n_step=3)
+    use_store(4, 1000, 8, steps=2, masked=True, retention=rc.KeepRandom())
+    use_store(4, 1000, 8, steps=2, masked=True, retention=ByReward(), n_step=3)
     kernels_built = [describe(kernel) for kernel in built.values()]
     print(json.dumps({"kernels": kernels_built, "usual": usual, "recompiled": recompiled}))
 

@@ -8,7 +8,7 @@ from ..state import BY_GIVEN, State
 from .chance import random_word
 from .constants import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT
 from .header import Store, header
-from .launch import cdiv, kernel, launch, power_of_two, reveal
+from .launch import cdiv, kernel, launch, reveal
 from .tree import refresh
 from .update import bucket_of
 
@@ -17,7 +17,7 @@ _BLOCK = tl.constexpr(1024)
 
 def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
     mode, given = (BY_GIVEN, by) if isinstance(by, Tensor) else (by, None)
-    lanes = min(32, power_of_two(state.envs))
+    lanes = 32 if state.envs >= 32 else 1
     grid = (cdiv(state.envs, lanes) * cdiv(state.slots, _BLOCK.value // lanes),)
     launch(_rank, grid, state.device, header(state), given, recent, ranks, mode, lanes)
 

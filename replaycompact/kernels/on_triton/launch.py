@@ -20,10 +20,12 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=varying)
 
 
-def launch(function: Any, grid: tuple[int, ...], device: torch.device, *args: Any) -> None:
+def launch(
+    function: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4
+) -> None:
     # Triton launches on the current device, whichever one the pointers belong to.
     with torch.cuda.device(-1 if device.index is None else device.index):
-        function[grid](*args)
+        function[grid](*args, num_warps=warps)
 
 
 def cdiv(count: int, size: int) -> int:

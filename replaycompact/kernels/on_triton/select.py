@@ -17,7 +17,7 @@ from .rows import unsigned
 
 SHORT_LANE = 16384  # slots
 MANY_LANES = 256  # enough programs to fill a GPU, however long the lanes
-BLOCK = 2048
+BLOCK, WARPS = 2048, 8
 CHUNKS = 1024  # to a lane, at most
 
 
@@ -28,18 +28,19 @@ def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspa
     lanes = hide(*span[:3], slots), lengths, form
     pairing = keep, plan.pairs, plan.counts, plan.pitch
     if slots <= SHORT_LANE or envs >= MANY_LANES:
-        block = BLOCK // 8 if slots <= BLOCK // 4 else BLOCK
-        launch(_whole_lane, (envs,), device, *lanes, *pairing, block)
+        block, warps = (BLOCK // 8, 1) if slots <= BLOCK // 4 else (BLOCK, WARPS)
+        launch(_whole_lane, (envs,), device, *lanes, *pairing, block, warps=warps)
         return plan
 
     chunk = BLOCK * max(2, cdiv(slots, BLOCK * CHUNKS))
     grid = cdiv(slots, chunk), envs
     bins = workspace._take("bins", envs * span.run * 256, torch.int32, device).zero_()
     tallies = workspace._take("tallies", envs * grid[0] * 4, torch.int32, device)
+    chunks = grid, device, *lanes, chunk, bins
     for digit in range(span.run):
-        launch(_chunk_histogram, grid, device, *lanes, chunk, bins, keep, digit, BLOCK)
-    launch(_chunk_tally, grid, device, *lanes, chunk, bins, tallies, keep, BLOCK)
-    launch(_chunk_pairs, grid, device, *lanes, chunk, bins, tallies, *pairing, BLOCK, CHUNKS)
+        launch(_chunk_histogram, *chunks, keep, digit, BLOCK, warps=WARPS)
+    launch(_chunk_tally, *chunks, tallies, keep, BLOCK, warps=WARPS)
+    launch(_chunk_pairs, *chunks, tallies, *pairing, BLOCK, CHUNKS, warps=WARPS)
     return plan
 
 

@@ -1,0 +1,31 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+SOURCES = "".join(p.read_text() for p in (ROOT / "replaycompact/kernels/on_triton").glob("*.py"))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
+def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", target]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+
+    built = report["kernels"]
+    assert {kernel["name"] for kernel in built} == set(re.findall(r"@kernel\ndef (\w+)", SOURCES))
+    assert report["recompiled"] == []
+    for kernel in built[: report["usual"]]:
+        if kernel["name"] in ("_move", "_write", "_gather"):
+            assert min(kernel["wide_loads"], kernel["wide_stores"]) >= 4, kernel
+        if kernel["name"] == "_move":
+            assert kernel["spilled"] == 0
