@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
-from . import checks, devices, transitions
+from . import checks, declared, devices, transitions
 from .batch import Batch
+from .checkpoint import archive, buffers, dicts
+from .checkpoint.atomic import PathLike, replacing
+from .checkpoint.buffers import Parts
+from .checkpoint.settings import Choices
 from .kernels.state import Write, zeros
 from .nstep import Folder
 from .priority import Priority, Proportional
@@ -56,18 +61,40 @@ class ReplayBuffer:
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
-        self._n_step = checks.integer("n_step", n_step, 1)
-        self._gamma = checks.real("gamma", gamma, 0, 1)
-        self._storage_dtypes = transitions.check_storage_dtypes(storage_dtypes)
+        n_step = checks.integer("n_step", n_step, 1)
+        gamma = checks.real("gamma", gamma, 0, 1)
+        narrowed = transitions.check_storage_dtypes(storage_dtypes)
         priority = Proportional() if priority is None else priority
         retention = KeepTop() if retention is None else retention
-        self._store = store = RowStore(
-            capacity, num_envs, device, priority, retention, seed, backend
-        )
-        store.slack = self._n_step - 1
-        self.sample_device = sample_device
-        self._folder: Folder | None = None
-        self._untruncated = zeros(store.envs, torch.bool, store.device)
+        store = RowStore(capacity, num_envs, device, priority, retention, seed, backend)
+        store.slack = n_step - 1
+        self._install(Parts(store, None, n_step, gamma, narrowed, sample_device, fixed=False))
+
+    def _install(self, parts: Parts) -> None:
+        self._store, self._folder, self._fixed = parts.store, parts.folder, parts.fixed
+        self._n_step, self._gamma = parts.n_step, parts.gamma
+        self._storage_dtypes = parts.storage_dtypes
+        self.sample_device = parts.sample_device
+        self._untruncated = zeros(self.num_envs, torch.bool, self.device)
+
+    def _parts(self) -> Parts:
+        settings = self._n_step, self._gamma, self._storage_dtypes, self._sample_device
+        return Parts(self._store, self._folder, *settings, self._fixed)
+
+    @classmethod
+    def from_env(cls, envs: Any, capacity: int, **options: Any) -> Self:
+        """A buffer for a Gymnasium env, vector or single, with `options` as for the constructor.
+
+        The spaces give the shapes and dtypes, to which writes are cast. The first `add` fixes
+        only `extras`.
+        """
+        from .spaces import buffer_for, spaces_of
+
+        obs, action, lanes = spaces_of(envs, options.pop("num_envs", None))
+        return cast(Self, buffer_for(obs, action, capacity, cls=cls, num_envs=lanes, **options))
+
+    def _declare(self, obs: Any, action: Any) -> None:
+        self._define(declared.without_extras(obs, action, self._storage_dtypes))
 
     def add(
         self,
@@ -150,14 +177,19 @@ class ReplayBuffer:
         """The arguments as the kernels take them. The first that pass fix the layout."""
         store, device = self._store, self._store.device
         lead = (store.envs,) if steps is None else (store.envs, steps)
-        layout = store.layout or transitions.layout_of(values, len(lead), self._storage_dtypes)
+        if (layout := store.layout) is None:
+            layout = transitions.layout_of(values, len(lead), self._storage_dtypes)
+        elif not self._fixed:
+            layout = declared.with_extras(layout, values["extras"], len(lead), self._storage_dtypes)
         sources = layout.sources(values, lead, device)
         if td_error is not None:
             td_error = inputs.numbers("td_error", td_error, lead, torch.float32, device)
         if mask is not None:
             mask = inputs.numbers("mask", mask, lead, torch.bool, device)
-        if store.layout is None:
-            self._define(layout)
+        if not self._fixed:
+            if store.layout is None or store.layout.fields != layout.fields:
+                self._define(layout)
+            self._fixed = True
         if self._folder is not None:
             return Write(sources, steps, td_error, mask)
         # The last column, the discount, is gamma gated by the terminated flag.
@@ -165,9 +197,16 @@ class ReplayBuffer:
         return Write(sources, steps, td_error, mask, None, len(sources) - 1, self._gamma)
 
     def _define(self, layout: Layout) -> None:
-        n = self._n_step
-        folder = Folder(self._store, layout, n, self._gamma) if n > 1 else None
-        self._store.define(layout)
+        store, n, old = self._store, self._n_step, self._store.layout
+        folder = Folder(store, layout, n, self._gamma) if n > 1 else None
+        # Rows declared without extras are still empty, and both sets may not fit at once.
+        store.state.add_rows((), 0)
+        try:
+            store.define(layout)
+        except BaseException:
+            if old is not None:
+                store.state.add_rows(old.places, old.row_bytes)
+            raise
         self._folder = folder
 
     def end_episodes(self, mask: Any = None) -> None:
@@ -260,6 +299,73 @@ class ReplayBuffer:
     def stats(self) -> dict[str, float]:
         """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
         return stats(self._store)
+
+    def save(self, path: PathLike) -> None:
+        """Write everything to one file. It replaces `path` only once it is whole and on disk.
+
+        Other threads' calls wait while the rows are written. Missing folders are made.
+        """
+        with replacing(path) as file, self._store.lock:
+            archive.write(file, buffers.capture(self._parts()))
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: torch.device | str | None = None,
+        sample_device: torch.device | str | None = None,
+        retention: Retention | None = None,
+        backend: str | None = None,
+    ) -> Self:
+        """The buffer that `save` wrote, which goes on exactly as that one would have.
+
+        Args:
+            device: Where to keep the rows, in place of the saved device. `sample_device` and
+                `backend` then follow it, unless you pass them too.
+            retention: A policy in place of the saved one. Your own must be passed again, since
+                the file holds no code.
+        """
+        buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
+        with archive.read(path) as snapshot:
+            buffer._install(buffers.restore(snapshot, choices))
+        return buffer
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything, as plain data and CPU tensors, for `torch.save`."""
+        with self._store.lock:
+            return dicts.to_dict(buffers.capture(self._parts()))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Become the saved buffer, settings and capacity included. A failure changes nothing.
+
+        This buffer keeps its devices, its back end, and a retention policy of your own.
+        """
+        with self._store.lock:
+            self._install(buffers.restore_into(self._parts(), state_dict))
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        with self._store.lock:
+            return buffers.pickled(self._parts()), self._attached()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        self._install(buffers.unpickled(state[0]))
+        vars(self).update(state[1])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Straight from store to store, where the pickling protocol would make two more copies.
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        with self._store.lock:
+            policy = copy.deepcopy(self.retention, memo)
+            choices = Choices(self.device, self.sample_device, self.backend, policy)
+            twin._install(buffers.restore(buffers.capture(self._parts()), choices))
+        vars(twin).update(copy.deepcopy(self._attached(), memo))
+        return twin
+
+    def _attached(self) -> dict[str, Any]:
+        """The attributes that a subclass or a user has added."""
+        own = {f"_{name}" for name in (*Parts._fields, "untruncated")}
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     def __len__(self) -> int:
         return len(self._store)

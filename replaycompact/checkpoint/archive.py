@@ -1,0 +1,142 @@
+"""A snapshot as a file: an uncompressed ZIP of a JSON manifest and safetensors chunks."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from .atomic import PathLike, path_of
+from .snapshot import (
+    PART_BYTES,
+    Array,
+    Snapshot,
+    check_header,
+    damaged,
+    dtype_name,
+    dtype_named,
+    header,
+    parsing,
+    whole,
+)
+
+MANIFEST = "manifest.json"
+MEMBER_BYTES = 64_000_000
+QUIET_SECONDS = 2.0
+_REMEDY = "Pass a file that save() wrote."
+
+
+def write(file: BinaryIO, snapshot: Snapshot) -> None:
+    listed = {
+        name: {"dtype": dtype_name(array.dtype), "shape": array.shape}
+        for name, array in snapshot.arrays.items()
+    }
+    manifest = header() | {"settings": snapshot.settings, "arrays": listed}
+    total = sum(array.nbytes for array in snapshot.arrays.values())
+    with zipfile.ZipFile(file, "w") as archive, _progress("Saving", total) as progress:
+        archive.writestr(MANIFEST, json.dumps(manifest, indent=1))
+        for name, array in snapshot.arrays.items():
+            size = PART_BYTES // array.dtype.itemsize
+            chunks = (chunk for part in array.parts for chunk in part.split(size) if len(chunk))
+            for number, chunk in enumerate(chunks):
+                archive.writestr(_member(name, number), safetensors.torch.save({name: chunk.cpu()}))
+                progress.update(chunk.nbytes)
+
+
+@contextmanager
+def read(path: PathLike) -> Iterator[Snapshot]:
+    """The file's snapshot, whose arrays are read, and checked, as they are used."""
+    source = path_of(path)
+    origin = f"'{source}'"
+    with open(source, "rb") as file, _opened(file, origin) as archive:
+        if MANIFEST not in archive.namelist():
+            raise ValueError(
+                f"{origin} has no {MANIFEST}, so it is damaged or not a replaycompact checkpoint. "
+                f"{_REMEDY} One from torch.save goes to torch.load, then to load_state_dict."
+            )
+        text = _bytes_of(archive, MANIFEST, origin)
+        with parsing(origin):
+            manifest = json.loads(text)
+        check_header(origin, manifest, _REMEDY)
+        size = os.fstat(file.fileno()).st_size
+        with _progress("Loading", size) as progress:
+            with parsing(origin):
+                settings, arrays = dict(manifest["settings"]), {}
+                for name, entry in manifest["arrays"].items():
+                    dtype = dtype_named(entry["dtype"])
+                    shape = tuple(whole(f"an axis of {name!r}", n, 0) for n in entry["shape"])
+                    parts = _chunks(archive, origin, name, dtype, math.prod(shape), progress)
+                    arrays[name] = Array(dtype, shape, parts)
+            if (total := sum(array.nbytes for array in arrays.values())) > size:
+                raise damaged(origin, f"it lists {total:,} bytes of arrays, but has {size:,}")
+            yield Snapshot(settings, arrays, origin)
+
+
+def _opened(file: BinaryIO, origin: str) -> zipfile.ZipFile:
+    start = file.read(4)
+    if not b"PK\x03\x04".startswith(start):
+        raise ValueError(f"{origin} is not a ZIP, so not a replaycompact checkpoint. {_REMEDY}")
+    try:
+        return zipfile.ZipFile(file)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        raise damaged(origin, "it is truncated, or the index at its end is altered") from error
+
+
+def _chunks(
+    archive: zipfile.ZipFile, origin: str, name: str, dtype: torch.dtype, count: int, progress: Any
+) -> Iterator[Tensor]:
+    for number in itertools.count():
+        if not count:
+            return
+        member = _member(name, number)
+        data = _bytes_of(archive, member, origin)
+        try:
+            chunk = safetensors.torch.load(data)[name]
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise damaged(origin, f"{member} does not hold the tensor {name!r}") from error
+        if chunk.dtype != dtype or chunk.ndim != 1 or not 0 < len(chunk) <= count:
+            found = f"{chunk.dtype} {list(chunk.shape)}"
+            raise damaged(origin, f"{member} holds {found}, where {count} of {dtype} remain")
+        count -= len(chunk)
+        progress.update(len(data))
+        yield chunk
+
+
+def _bytes_of(archive: zipfile.ZipFile, member: str, origin: str) -> bytes:
+    try:
+        info = archive.getinfo(member)
+    except KeyError:
+        raise damaged(origin, f"{member} is missing") from None
+    if info.compress_type != zipfile.ZIP_STORED:
+        raise damaged(origin, f"{member} is compressed, which save() never does")
+    if info.header_offset < 0 or max(info.file_size, info.compress_size) > MEMBER_BYTES:
+        raise damaged(origin, f"{member} has an impossible place or size")
+    try:
+        return archive.read(info)
+    except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError) as error:
+        raise damaged(origin, f"{member} is altered ({error or 'it ends early'})") from error
+
+
+def _member(name: str, number: int) -> str:
+    return f"{name}/{number:06d}.safetensors"
+
+
+def _progress(verb: str, total: int) -> tqdm[Any]:
+    return tqdm(
+        desc=f"{verb} the replay buffer",
+        total=total,
+        unit="B",
+        unit_scale=True,
+        delay=QUIET_SECONDS,
+        leave=False,
+    )

@@ -1,0 +1,58 @@
+"""What must hold of loaded numbers. Kernels take raw addresses and trust them all."""
+
+from __future__ import annotations
+
+import torch
+
+from ..kernels import Backend
+from ..kernels.state import BETA, DRAWS, HUGE, INFINITY, MAGNITUDE, OVERFLOWS, TINY, Pending, State
+from . import live
+from .snapshot import Snapshot
+
+
+def lanes(snapshot: Snapshot, state: State) -> None:
+    """Before any position is worked out from them."""
+    counts, lengths, require = state.counts, state.lengths, snapshot.require
+    require((counts >= 0) & (counts < 2**62 // state.envs), "a lane's count is out of range")
+    require(
+        (lengths >= 0) & (lengths <= counts.clamp(max=state.slots)),
+        f"a lane's length is negative, or beyond its count or its {state.slots} slots",
+    )
+    require(state.counters[DRAWS:] >= 0, "a counter is negative")
+    require(state.counters[OVERFLOWS] == 0, "its counters record rows that were lost")
+    require(state.law.isfinite() & (state.law >= 0), "the priority's law is negative or not finite")
+    require(state.law[BETA] <= 1, "beta is above 1")
+
+
+def rows(snapshot: Snapshot, state: State) -> None:
+    """Before the key index and the tree are built from them."""
+    require = snapshot.require
+    for block in live.blocks(state):
+        position, keys, masses = _positions(state, block), state.keys[block], state.masses[block]
+        env = position % state.envs
+        age = state.counts[env] - 1 - keys // state.envs
+        require((keys >= 0) & (keys % state.envs == env) & (age >= 0), "a key is not of its lane")
+        if state.ring:
+            placed = (keys % state.capacity == position) & (age < state.lengths[env])
+            require(placed, "a key is out of place in the ring")
+        require(state.errors[block] & MAGNITUDE < INFINITY, "an error is NaN or infinite")
+        require((masses >= TINY) & (masses <= HUGE), "a mass is not positive and finite")
+
+
+def keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:
+    """Once the key index is built."""
+    for block in live.blocks(state):
+        found = kernels.find(state, state.keys[block])
+        snapshot.require(found == _positions(state, block), "two rows have the same key")
+
+
+def cursors(snapshot: Snapshot, pending: Pending) -> None:
+    for name, values in (("head", pending.heads), ("count", pending.counts)):
+        within = (values >= 0) & (values < pending.n)
+        snapshot.require(within, f"a lane's {name} of pending steps is not below n_step")
+
+
+def _positions(state: State, block: slice | torch.Tensor) -> torch.Tensor:
+    if isinstance(block, slice):
+        return torch.arange(block.start, block.stop, device=state.device)
+    return block

@@ -1,0 +1,138 @@
+"""The upper layer: what a `ReplayBuffer` holds besides its store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import checks, declared, devices, transitions
+from ..kernels.state import Pending
+from ..nstep import Folder
+from ..store.rows import RowStore
+from . import audit, dicts, settings, stores
+from .settings import Choices
+from .snapshot import Array, Snapshot, dtype_name, dtype_named, parsing, whole
+
+
+class Parts(NamedTuple):
+    """All that makes up a `ReplayBuffer`."""
+
+    store: RowStore
+    folder: Folder | None
+    n_step: int
+    gamma: float
+    storage_dtypes: dict[str, torch.dtype]
+    sample_device: torch.device | str | None
+    fixed: bool  # whether a write has settled the fields, `extras` included
+
+
+def capture(parts: Parts) -> Snapshot:
+    """Hold the store's lock from now until the snapshot has been read."""
+    if parts.folder is not None:
+        parts.folder.pay()
+    snapshot = stores.capture(parts.store)
+    snapshot.settings["buffer"] = {
+        "n_step": parts.n_step,
+        "gamma": parts.gamma,
+        "storage_dtypes": {path: dtype_name(dtype) for path, dtype in parts.storage_dtypes.items()},
+        "sample_device": str(parts.sample_device) if _serves_elsewhere(parts) else None,
+        "fixed": parts.fixed,
+    }
+    if parts.folder is not None:
+        snapshot.arrays |= {n: Array.of(t) for n, t in _waiting(parts.folder.pending).items()}
+    return snapshot
+
+
+def restore(snapshot: Snapshot, choices: Choices) -> Parts:
+    origin = snapshot.origin
+    if "buffer" not in snapshot.settings:
+        raise ValueError(
+            f"{origin} holds an adapter's rows, not a ReplayBuffer. Load it where it was saved."
+        )
+    with parsing(origin):
+        saved = snapshot.settings["buffer"]
+        n, gamma = whole("n_step", saved["n_step"], 1), checks.real("gamma", saved["gamma"], 0, 1)
+        narrowed = transitions.check_storage_dtypes(
+            {path: dtype_named(name) for path, name in saved["storage_dtypes"].items()}
+        )
+        elsewhere, fixed = saved["sample_device"], bool(saved["fixed"])
+        _check_fields(snapshot.settings["store"]["layout"], narrowed, fixed)
+    served = None
+    if choices.sample_device is not None:
+        served = devices.resolve("sample_device", choices.sample_device)
+    elif choices.device is None and elsewhere is not None:
+        served = settings.saved_device(origin, "sample_device", str(elsewhere))
+
+    store, folder = stores.restore(snapshot, choices), None
+    store.slack = n - 1
+    snapshot.require(fixed or not store.state.counts.any(), "it has rows, but no fixed fields")
+    if store.layout is not None and n > 1:
+        # The arrays bear out n_step before anything is allocated by it.
+        snapshot.stream("pending.rewards", torch.float32, (store.envs, n))
+        folder = Folder(store, store.layout, n, gamma)
+        for name, tensor in _waiting(folder.pending).items():
+            snapshot.fill(name, tensor)
+        audit.cursors(snapshot, folder.pending)
+    return Parts(store, folder, n, gamma, narrowed, served, fixed)
+
+
+def restore_into(parts: Parts, state: Mapping[str, Any]) -> Parts:
+    """The saved parts, around the same store object. Hold its lock until they are installed."""
+    choices = stores.choices_of(parts.store)._replace(sample_device=parts.sample_device)
+    fresh = restore(dicts.from_dict(state), choices)
+    unsettled = () if parts.fixed and fresh.fixed else ("extras",)
+    stores.check_alike(parts.store, fresh.store, ignore=unsettled)
+    stores.take_over(parts.store, fresh.store)
+    if fresh.folder is not None:
+        fresh.folder.store = parts.store
+    return fresh._replace(store=parts.store)
+
+
+def pickled(parts: Parts) -> dict[str, Any]:
+    store = parts.store
+    served = parts.sample_device if _serves_elsewhere(parts) else None
+    return {
+        "state": dicts.to_dict(capture(parts)),
+        "retention": store.retention,
+        "backend": settings.chosen_backend(store.backend, store.device),
+        # Tensors stand for the devices, so that torch.load's map_location moves the buffer.
+        "device": torch.empty(0, device=store.device),
+        "sample_device": None if served is None else torch.empty(0, device=served),
+    }
+
+
+def unpickled(held: dict[str, Any]) -> Parts:
+    snapshot, device, served = dicts.from_dict(held["state"]), held["device"], held["sample_device"]
+    moved = torch.device(snapshot.settings["store"]["device"]).type != device.device.type
+    backend = None if moved else held["backend"]
+    served = None if served is None else served.device
+    return restore(snapshot, Choices(device.device, served, backend, held["retention"]))
+
+
+def _serves_elsewhere(parts: Parts) -> bool:
+    return parts.sample_device != parts.store.device
+
+
+def _waiting(pending: Pending) -> dict[str, Tensor]:
+    arrays = {name: getattr(pending, name) for name in ("heads", "counts", "rewards", "errors")}
+    arrays |= {f"column{i}": held for i, held in enumerate(pending.held)}
+    return {f"pending.{name}": tensor for name, tensor in arrays.items()}
+
+
+def _check_fields(entry: Any, narrowed: dict[str, torch.dtype], fixed: bool) -> None:
+    """The write and fold kernels count on a transition's columns, in order and in size."""
+    if entry is None:
+        if fixed:
+            raise ValueError("its fields are fixed, but it has no layout")
+        return
+    layout = settings.layout_from(entry)
+    values = declared.examples(layout, 1)
+    if fixed:
+        expected = transitions.layout_of(values, 1, narrowed)
+    else:
+        expected = declared.without_extras(values["obs"], values["action"], narrowed)
+    if list(layout.fields.items()) != list(expected.fields.items()):
+        raise ValueError("its layout is not that of a transition with its storage_dtypes")

@@ -1,0 +1,124 @@
+"""A checkpoint apart from its container: plain settings, and arrays that flow in parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FORMAT, VERSION = "replaycompact", 1
+# Small enough to stay in cache from one pass over a part to the next.
+PART_BYTES = 1 << 22
+
+
+class Array(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    parts: Iterator[Tensor]  # flat and in order; they may be views of a live store
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Array:
+        return cls(tensor.dtype, tuple(tensor.shape), iter([tensor.reshape(-1)]))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Stream:
+    """Hands out an array's elements in whatever amounts the reader wants."""
+
+    def __init__(self, array: Array) -> None:
+        self._parts, self._rest = array.parts, torch.empty(0, device="cpu")
+
+    def fill(self, out: Tensor) -> Tensor:
+        left = out.view(-1)
+        while len(left):
+            if not len(self._rest):
+                self._rest = next(self._parts)
+            count = min(len(left), len(self._rest))
+            left[:count].copy_(self._rest[:count])
+            left, self._rest = left[count:], self._rest[count:]
+        return out
+
+
+@dataclass
+class Snapshot:
+    """Each array can be read once."""
+
+    settings: dict[str, Any]
+    arrays: dict[str, Array]
+    origin: str = "The copy"  # how an error begins
+
+    def stream(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Stream:
+        self.require(name in self.arrays, f"the array {name!r} is missing")
+        array = self.arrays[name]
+        self.require(
+            (array.dtype, array.shape) == (dtype, shape),
+            f"the array {name!r} is {array.dtype} {list(array.shape)}, where its settings call "
+            f"for {dtype} {list(shape)}",
+        )
+        return Stream(array)
+
+    def fill(self, name: str, out: Tensor) -> Tensor:
+        return self.stream(name, out.dtype, tuple(out.shape)).fill(out)
+
+    def require(self, holds: Tensor | bool, cause: str) -> None:
+        if not (holds.all() if isinstance(holds, Tensor) else holds):
+            raise damaged(self.origin, cause)
+
+
+def header() -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION}
+
+
+def check_header(origin: str, found: Any, remedy: str) -> None:
+    if not isinstance(found, dict) or found.get("format") != FORMAT:
+        raise ValueError(f"{origin} is not a replaycompact checkpoint. {remedy}")
+    version = found.get("version")
+    if type(version) is not int or version < 1:
+        raise damaged(origin, f"its format version is {version!r}")
+    if version > VERSION:
+        raise ValueError(
+            f"{origin} has format version {version}, which is newer than this replaycompact "
+            f"reads ({VERSION}). Upgrade replaycompact."
+        )
+
+
+def damaged(origin: str, cause: str) -> ValueError:
+    return ValueError(f"{origin} is damaged: {cause}. Load an earlier checkpoint.")
+
+
+@contextmanager
+def parsing(origin: str) -> Iterator[None]:
+    """Report what goes wrong while reading plain data as damage to it."""
+    try:
+        yield
+    except KeyError as error:
+        raise damaged(origin, f"the entry {error} is missing or unknown") from error
+    except (TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
+        # The remedy that a check gives is for the writer of an argument, not the reader of a file.
+        raise damaged(origin, str(error).split(". Pass")[0].rstrip(".")) from error
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    # Not getattr, with which torch imports submodules by name.
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def whole(name: str, value: Any, low: int) -> int:
+    if type(value) is not int or not low <= value < 2**63:
+        raise ValueError(f"{name} is {value!r}")
+    return value

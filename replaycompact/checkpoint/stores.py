@@ -1,0 +1,179 @@
+"""The lower layer: a row store, of any layout, to a snapshot and back."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from .. import checks
+from ..kernels import BACKENDS, backend_name
+from ..kernels.state import BETA, NONFINITE
+from ..retention import Retention
+from ..store.layout import Layout
+from ..store.rows import RowStore
+from . import archive, audit, dicts, live, settings
+from .atomic import PathLike, replacing
+from .settings import Choices
+from .snapshot import Array, Snapshot, parsing, whole
+
+_SMALL = ("counts", "lengths", "counters", "law")
+
+
+def save_store(store: RowStore, path: PathLike) -> None:
+    with replacing(path) as file, store.lock:
+        archive.write(file, capture(store))
+
+
+def load_store(
+    path: PathLike,
+    *,
+    device: torch.device | str | None = None,
+    retention: Retention | None = None,
+    backend: str | None = None,
+) -> RowStore:
+    with archive.read(path) as snapshot:
+        return restore(snapshot, Choices(device, None, backend, retention))
+
+
+def store_state(store: RowStore) -> dict[str, Any]:
+    with store.lock:
+        return dicts.to_dict(capture(store))
+
+
+def store_from_state(
+    state: Mapping[str, Any],
+    *,
+    device: torch.device | str | None = None,
+    retention: Retention | None = None,
+    backend: str | None = None,
+) -> RowStore:
+    return restore(dicts.from_dict(state), Choices(device, None, backend, retention))
+
+
+def load_store_state(store: RowStore, state: Mapping[str, Any]) -> None:
+    """Make `store` the saved one, on its own device and back end. A failure changes nothing."""
+    fresh = restore(dicts.from_dict(state), choices_of(store))
+    with store.lock:
+        check_alike(store, fresh)
+        take_over(store, fresh)
+
+
+def capture(store: RowStore) -> Snapshot:
+    """Hold the store's lock from now until the snapshot has been read."""
+    state, count = store.state, len(store)
+    described = {
+        "capacity": state.capacity,
+        "num_envs": store.envs,
+        "device": str(store.device),
+        "backend": settings.chosen_backend(store.backend, store.device),
+        "priority": settings.describe_priority(store.priority),
+        "retention": settings.describe_retention(store.retention),
+        "ring": state.ring,
+        "layout": store.layout and settings.describe_layout(store.layout),
+        "compactions": store.compactions,
+        "compaction_seconds": store.stopwatch.seconds(),
+    }
+    arrays = {name: Array.of(getattr(state, name)) for name in _SMALL}
+    arrays |= {name: live.gathered(state, t, count) for name, t in live.tables(state).items()}
+    return Snapshot({"store": described}, arrays)
+
+
+def restore(snapshot: Snapshot, choices: Choices) -> RowStore:
+    store = _empty(snapshot, choices)
+    state = store.state
+    for name in _SMALL:
+        snapshot.fill(name, getattr(state, name))
+    audit.lanes(snapshot, state)
+    count = int(state.lengths.sum())
+    snapshot.require(store.layout is not None or not state.counts.any(), "its rows have no layout")
+    for name, table in live.tables(state).items():
+        live.scatter(state, table, snapshot.stream(name, table.dtype, (count, *table.shape[1:])))
+    audit.rows(snapshot, state)
+    store.kernels.settle(state)
+    audit.keys(snapshot, state, store.kernels)
+    store.adopt(state, int(state.lengths.max()))
+    store.beta, store._warned = float(state.law[BETA]), bool(state.counters[NONFINITE])
+    return store
+
+
+def _empty(snapshot: Snapshot, choices: Choices) -> RowStore:
+    """A store with the saved settings and no rows."""
+    origin = snapshot.origin
+    with parsing(origin):
+        saved = snapshot.settings["store"]
+        envs = whole("num_envs", saved["num_envs"], 1)
+        capacity = whole("capacity", saved["capacity"], envs)
+        if capacity % envs or capacity > 2**31 - 2:
+            raise ValueError(f"capacity is {capacity}, for {envs} envs")
+        priority = settings.priority_from(saved["priority"])
+        policy, ring = settings.retention_from(saved["retention"]), bool(saved["ring"])
+        layout = None if saved["layout"] is None else settings.layout_from(saved["layout"])
+        compactions = whole("compactions", saved["compactions"], 0)
+        seconds = checks.real("compaction_seconds", saved["compaction_seconds"], 0)
+        saved_device, saved_backend = str(saved["device"]), saved["backend"]
+        if saved_backend not in (None, *BACKENDS):
+            raise ValueError(f"backend is {saved_backend!r}")
+
+    device, _, backend, retention = choices
+    if retention is None:
+        if isinstance(policy, str):
+            raise ValueError(
+                f"{origin} was saved with a retention policy of your own, {policy}, and a "
+                "checkpoint holds no code. Pass one as retention=."
+            )
+        retention = policy
+    if device is None:
+        device = settings.saved_device(origin, "device", saved_device)
+        if backend is None:
+            try:
+                backend = backend_name(saved_backend, device)
+            except ValueError as error:
+                raise ValueError(
+                    f"{origin} was saved with backend={saved_backend!r} on '{device}', which "
+                    "cannot run here. Pass device='cpu', which brings its own back end."
+                ) from error
+    # Any seed but None, which would draw from the caller's global generator.
+    store = RowStore(capacity, envs, device, priority, retention, 0, backend)
+    if store.state.ring != ring:
+        snapshot.require(retention is not policy, f"ring is {ring}, with {policy}")
+        raise ValueError(
+            f"retention is {retention}, but {origin} was saved with {policy}, and a ring's rows "
+            f"lie in an order of their own. Pass {'' if ring else 'any policy but '}KeepNewest()."
+        )
+    if layout is not None:
+        store.define(layout)
+    store.compactions, store.stopwatch._seconds = compactions, seconds
+    return store
+
+
+def choices_of(store: RowStore) -> Choices:
+    """What a store keeps when it takes a state dict: its place, and any code of the user's."""
+    own = None if settings.is_built_in(store.retention) else store.retention
+    return Choices(store.device, None, store.backend, own)
+
+
+def check_alike(store: RowStore, saved: RowStore, *, ignore: Collection[str] = ()) -> None:
+    """Refuse a state that the writes meant for `store` would not fit."""
+    remedy = "Load it into a buffer that was made as the saved one was."
+    if saved.envs != store.envs:
+        raise ValueError(f"The state dict has num_envs={saved.envs}, not {store.envs}. {remedy}")
+    if store.layout and saved.layout:
+        ours, theirs = _forms(store.layout, ignore), _forms(saved.layout, ignore)
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"{name} is {theirs.get(name, 'absent')} in the state dict, but "
+                    f"{ours.get(name, 'absent')} in this buffer. {remedy}"
+                )
+
+
+def _forms(layout: Layout, ignore: Collection[str]) -> dict[str, str]:
+    fields = [field for name, field in layout.fields.items() if name not in ignore]
+    return {c.name: f"{c.dtype} {list(c.shape)}" for field in fields for c in field.columns}
+
+
+def take_over(store: RowStore, fresh: RowStore) -> None:
+    """Keep the object and its lock, which other threads hold, and replace all else."""
+    vars(store).update(vars(fresh), lock=store.lock)
