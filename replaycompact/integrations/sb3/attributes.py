@@ -1,0 +1,57 @@
+"""The attributes of SB3's buffers that other code reads, answered from the store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+
+from ...batch import Batch
+from . import stock
+
+
+class _Reading:
+    """A read-only attribute, whose error says what to do instead."""
+
+    def __init__(self, read: Callable[[Any], Any], remedy: str = "Use add() or reset().") -> None:
+        self._read, self._remedy = read, remedy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, buffer: Any, owner: type | None = None) -> Any:
+        return self if buffer is None else self._read(buffer)
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        # SB3's constructor assigns the cursor the values that it already has.
+        if not isinstance(value, int) or not np.array_equal(value, self._read(buffer)):
+            raise AttributeError(
+                f"{self._name} cannot be assigned, since it is read from buffer.store. "
+                f"{self._remedy}"
+            )
+
+
+def _slots(buffer: Any) -> int:
+    return (buffer.store.capacity if "store" in vars(buffer) else buffer._capacity) // buffer.n_envs
+
+
+def _array(field: Callable[[Batch], Any], space: int | None = None) -> _Reading:
+    return _Reading(
+        lambda b: stock.array_of(b.store, field, None if space is None else b._spaces[space])
+    )
+
+
+class StockAttributes(ReplayBuffer):
+    """Each array is a fresh copy of `[buffer_size, n_envs, ...]`, oldest first."""
+
+    buffer_size: Any = _Reading(_slots, "Use buffer.store.resize().")
+    pos: Any = _Reading(lambda b: b.size() % b.buffer_size)
+    full: Any = _Reading(lambda b: b.size() == b.buffer_size)
+    observations: Any = _array(lambda rows: rows.obs, space=0)
+    next_observations: Any = _array(lambda rows: rows.next_obs, space=0)
+    actions: Any = _array(lambda rows: rows.action, space=1)
+    rewards: Any = _array(lambda rows: rows.reward)
+    dones: Any = _array(lambda rows: rows.terminated | rows.truncated)
+    timeouts: Any = _array(lambda rows: rows.truncated)

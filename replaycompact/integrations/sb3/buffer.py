@@ -1,0 +1,281 @@
+"""`PrioritizedReplayBuffer`: SB3's replay buffer interface, in front of an `rc.ReplayBuffer`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common import buffers
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from ... import checks, devices
+from ...batch import Batch
+from ...buffer import ReplayBuffer
+from ...priority import Priority, Uniform
+from ...retention import KeepNewest, KeepRandom, Retention
+from ...spaces import buffer_for
+from . import options, samples, steps, stock, tracing
+from .attributes import StockAttributes
+
+# Enough that looking at a few batches, or drawing several before training, is no cause to warn.
+_UNANSWERED_DRAWS = 16
+
+
+class PrioritizedReplayBuffer(StockAttributes):
+    """Prioritized replay for an unmodified off-policy agent: pass it as `replay_buffer_class`.
+
+    SB3 supplies the positional arguments. The others go in `replay_buffer_kwargs`.
+
+    Args:
+        priority: The store's, as an object or a dict: `{"kind": "Proportional", "alpha": 0.7}`.
+        retention: Likewise: `{"kind": "KeepTop", "fraction": 0.5}`.
+        n_steps: Steps whose rewards are summed into each row.
+        gamma: The agent's discount. Required when `n_steps` is above 1.
+        auto_priorities: Take TD errors from the agent's loss, and weight its gradients. With
+            False, the agent uses `samples.weights` and calls `update_priorities` itself.
+        storage_device: Where the rows are kept. `"auto"` is the agent's GPU if they need under
+            half of its free memory, and otherwise the host.
+        storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`.
+        seed: For the store. By default it comes from NumPy's global generator, which SB3 seeds.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        priority: Priority | Mapping[str, Any] | None = None,
+        retention: Retention | Mapping[str, Any] | None = None,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        auto_priorities: bool = True,
+        storage_device: torch.device | str = "auto",
+        storage_dtypes: Mapping[str, torch.dtype] | None = None,
+        seed: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        options.refuse(optimize_memory_usage, unknown)
+        self._n_steps = checks.integer("n_steps", n_steps, 1)
+        self._gamma = options.discount(self._n_steps, gamma)
+        if not isinstance(auto_priorities, bool):
+            raise TypeError(f"auto_priorities is {auto_priorities!r}. Pass True or False.")
+        if storage_device != "auto":
+            devices.parse("storage_device", storage_device)
+        self.auto_priorities, self.storage_device = auto_priorities, storage_device
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_envs = checks.integer("n_envs", n_envs, 1)
+        # As in SB3, each env has at least one slot. RL Zoo asks for fewer when it only evaluates.
+        slots = max(checks.integer("buffer_size", buffer_size, 0) // self.n_envs, 1)
+        self._capacity = slots * self.n_envs
+        self._saved: dict[str, Any] | None = None
+        # Not ReplayBuffer's constructor, which would allocate the stock arrays too.
+        buffers.BaseBuffer.__init__(
+            self, slots, observation_space, action_space, device, self.n_envs
+        )
+
+        self._spaces = steps.stored_spaces(observation_space, action_space)
+        self._options = {
+            "num_envs": self.n_envs,
+            "priority": options.policy("priority", priority),
+            "retention": options.policy("retention", retention),
+            "n_step": self._n_steps,
+            "storage_dtypes": storage_dtypes,
+            # Not from torch's generator, so that an agent starts with the networks it always did.
+            "seed": int(np.random.randint(2**62, dtype=np.int64)) if seed is None else seed,
+        } | ({} if gamma is None else {"gamma": gamma})
+        # A store of one slot a lane checks the options now, and shows what a row weighs.
+        self._row_bytes = stock.row_bytes(buffer_for(*self._spaces, self.n_envs, **self._options))
+        self._last_next_obs: np.ndarray | None = None
+        self._largest_reward = 0.0
+        self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if issubclass(cls, HerReplayBuffer):
+            raise TypeError(f"{cls.__name__} is also a HerReplayBuffer. {options.NO_HINDSIGHT}")
+        super().__init_subclass__(**kwargs)
+
+    @classmethod
+    def from_sb3(cls, buffer: buffers.ReplayBuffer, **kwargs: Any) -> Self:
+        """A copy of a stock buffer's transitions, with its settings unless `kwargs` differ."""
+        new = cls(**stock.settings_of(buffer) | kwargs)
+        for stretch in stock.stretches(buffer):
+            obs, next_obs, action, reward, done, timeout = stretch
+            if new.n_steps == 1:
+                timeout = (timeout > 0) & new.handle_timeout_termination
+                rows = obs, action, reward, next_obs, (done > 0) & ~timeout, timeout
+                *by_env, truncated = tree_map(lambda array: array.swapaxes(0, 1), rows)
+                new.store.extend(*by_env, truncated=truncated)
+                continue
+            for step in range(len(reward)):
+                infos = [{"TimeLimit.truncated": flag} for flag in timeout[step]]
+                new.add(*stock.pick(stretch[:-1], step), infos)
+        new.store.end_episodes()
+        return new
+
+    @cached_property
+    def store(self) -> ReplayBuffer:
+        """The rows. They are allocated at first use, so a model loaded to predict holds none."""
+        # By now the networks have their memory, and a loaded buffer knows its new agent's device.
+        device = self.storage_device
+        if device == "auto":
+            device = options.storage_for(self.device, self._capacity, self._row_bytes)
+        device = devices.resolve("storage_device", device)
+        capacity = self._capacity if self._saved is None else self.n_envs
+        store = buffer_for(*self._spaces, capacity, device=device, **self._options)
+        if self._saved is not None:
+            store.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))
+            self._saved = None
+        return store
+
+    @property
+    def n_steps(self) -> int:
+        return self._n_steps
+
+    @property
+    def gamma(self) -> float | None:
+        return self._gamma
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        envs, (obs_space, action_space) = self.n_envs, self._spaces
+        reward = np.asarray(reward, np.float32).reshape(-1)
+        if len(reward) != envs:
+            raise ValueError(
+                f"This step has {len(reward)} envs, but the buffer was made for n_envs={envs}, "
+                f"each with a lane of its own. Give the agent {envs} envs, or a new buffer."
+            )
+        obs, next_obs = steps.observations(obs_space, obs), steps.observations(obs_space, next_obs)
+        action = np.asarray(action, action_space.dtype).reshape(envs, -1)
+        terminated, truncated = np.asarray(done, bool).reshape(-1), None
+        if self.handle_timeout_termination:
+            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
+            if any(timeouts):
+                truncated = np.array(timeouts)
+                terminated = terminated & ~truncated
+        if self._n_steps > 1:
+            self._end_abandoned_episodes(steps.raw(obs))
+        self.store.add(obs, action, reward, next_obs, terminated, truncated=truncated)
+        if self._n_steps > 1:
+            self._last_next_obs = steps.raw(next_obs)
+            self._largest_reward = max(self._largest_reward, float(abs(reward).max()))
+
+    def _end_abandoned_episodes(self, obs: np.ndarray) -> None:
+        """SB3 resets its envs for a new `learn()` and tells no buffer, but the jump shows."""
+        last = self._last_next_obs
+        if last is not None and last.shape == obs.shape and (jumped := (last != obs).any(1)).any():
+            self.store.end_episodes(jumped)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """SB3's samples, drawn by priority, with `keys` and `weights` as further attributes."""
+        store = self.store
+        if self._n_steps > 1 and self._last_next_obs is not None and not len(store):
+            # An agent may train before any return is whole. SB3 also serves shorter ones then.
+            store.end_episodes()
+        batch = self._served(store.sample(batch_size), env)
+        rewards = batch.reward.unsqueeze(1)
+        if self.auto_priorities:
+            weights = batch.weight if store.beta else None
+            report = partial(self.update_priorities, batch.key)
+            rewards = tracing.trace(rewards, tracing.Feedback(len(batch), weights, report))
+        drawn = samples.samples_of(batch, rewards, discounts=self._n_steps > 1)
+        if not self.auto_priorities:
+            drawn._weights = batch.weight
+        self._unanswered += 1
+        if self._unanswered > _UNANSWERED_DRAWS and not self._warned_unanswered:
+            self._warn_unanswered()
+        return drawn
+
+    def update_priorities(self, keys: Any, td_error: Any) -> None:
+        """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`."""
+        self.store.update_priorities(keys, td_error)
+        self._unanswered = 0
+
+    def size(self) -> int:
+        """The rows in the shortest lane: as in SB3, steps and not transitions."""
+        if "store" not in vars(self) and self._saved is None:
+            return 0
+        return int(stock.lengths(self.store).min())
+
+    def reset(self) -> None:
+        """Forget every transition. Keys that are still held never reach a later row."""
+        self.store.end_episodes()
+        self.store.compact(0)
+        self._last_next_obs, self._largest_reward = None, 0.0
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        """The rows at these places in the arrays, each from a random env. It copies every row."""
+        lengths = stock.lengths(self.store)
+        if not np.all((batch_inds >= 0) & (batch_inds < lengths.min())):
+            raise IndexError(f"batch_inds is {batch_inds}. Pass indices below {lengths.min()}.")
+        starts = (lengths.cumsum() - lengths)[np.random.randint(self.n_envs, size=len(batch_inds))]
+        batch = self._served(stock.pick(self.store.contents(), starts + batch_inds), env)
+        return samples.samples_of(batch, batch.reward.unsqueeze(1), discounts=self._n_steps > 1)
+
+    def _served(self, batch: Batch, env: VecNormalize | None) -> Batch:
+        if env is not None:
+            samples.normalize(batch, env, clip_reward=self._n_steps == 1 or self._clips(env))
+        if not (batch.key.is_cpu and self.device.type == "cpu"):
+            samples.move(batch, self.device)
+        return batch
+
+    def _clips(self, env: VecNormalize) -> bool:
+        """SB3 clips each reward and then sums. Scaling the sum is the same until one is clipped."""
+        largest = self._largest_reward / samples.reward_scale(env)
+        clips = env.norm_reward and largest > env.clip_reward
+        if clips and not self._warned_clipping:
+            self._warned_clipping = True
+            warnings.warn(
+                f"A normalized reward of {largest:.3g} exceeds VecNormalize's clip_reward="
+                f"{env.clip_reward}. With n_steps={self._n_steps}, rewards are summed as they are "
+                "stored, so the sum is clipped, where SB3 clips each reward. To match it, pass "
+                "clip_reward=np.inf and clip in the env, or use n_steps=1.",
+                stacklevel=4,
+            )
+        return clips
+
+    def _warn_unanswered(self) -> None:
+        self._warned_unanswered = True
+        priority, retention = self.store.priority, self.store.retention
+        if isinstance(priority, Uniform) and isinstance(retention, KeepNewest | KeepRandom):
+            return
+        cause = "auto_priorities is False."
+        if self.auto_priorities:
+            cause = (
+                "The buffer follows samples.rewards into mse_loss, smooth_l1_loss, huber_loss, "
+                "l1_loss or a subtraction, and saw none backpropagated, so no loss was weighted."
+            )
+        warnings.warn(
+            f"{_UNANSWERED_DRAWS} batches were drawn and no TD error came back, so replay is not "
+            f"being prioritized. {cause} A custom agent can pass auto_priorities=False, weight its "
+            "loss by samples.weights, and call update_priorities(samples.keys, td_error).",
+            stacklevel=3,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if (store := state.pop("store", None)) is not None:
+            # Pickle writes arrays without the copy that it makes of tensors.
+            state["_saved"] = tree_map_only(Tensor, Tensor.numpy, store.state_dict())
+            state["_capacity"] = store.capacity
+        return state

@@ -1,0 +1,75 @@
+"""Reading `replay_buffer_kwargs`: policies from plain data, the store's place, and refusals."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ... import checks
+from ...priority import LossAdjusted, Proportional, Uniform
+from ...retention import KeepNewest, KeepRandom, KeepTop
+from ...store import memory
+
+NO_HINDSIGHT = (
+    "Hindsight replay (HER) relabels goals from whole episodes at each draw, but compaction keeps "
+    "single rows, and a relabelled row's TD error is not the stored row's. Use HerReplayBuffer."
+)
+_HINDSIGHT_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env"}
+# The first of each is the default.
+_KINDS: dict[str, tuple[type, ...]] = {
+    "priority": (Proportional, LossAdjusted, Uniform),
+    "retention": (KeepTop, KeepRandom, KeepNewest),
+}
+
+
+def refuse(optimize_memory_usage: bool, unknown: Mapping[str, Any]) -> None:
+    if optimize_memory_usage:
+        raise ValueError(
+            "optimize_memory_usage is True, which reads next_obs from the next slot, but "
+            "compaction moves rows apart. Pass False. To save memory, lower buffer_size, or narrow "
+            "float observations with storage_dtypes."
+        )
+    if hindsight := sorted(_HINDSIGHT_OPTIONS & unknown.keys()):
+        raise ValueError(f"replay_buffer_kwargs has {hindsight}, as for HER. {NO_HINDSIGHT}")
+    if unknown:
+        raise TypeError(
+            f"replay_buffer_kwargs has {dict(unknown)}. Pass only priority, retention, n_steps, "
+            "gamma, auto_priorities, storage_device, storage_dtypes, handle_timeout_termination or "
+            "seed. A policy's settings go inside it, as in priority={'alpha': 0.7}."
+        )
+
+
+def discount(n_steps: int, gamma: float | None) -> float | None:
+    if gamma is None and n_steps > 1:
+        raise ValueError(
+            f"n_steps is {n_steps}, but gamma is missing, and SB3 does not tell a buffer its "
+            "agent's. Add the agent's gamma to replay_buffer_kwargs."
+        )
+    return None if gamma is None else checks.real("gamma", gamma, 0, 1)
+
+
+def policy(name: str, value: Any) -> Any:
+    """The policy that a dict such as `{"kind": "KeepRandom", "recent": 0.1}` stands for."""
+    kinds = {kind.__name__: kind for kind in _KINDS[name]}
+    if value is not None and not isinstance(value, Mapping):
+        return value
+    settings = dict(value or {})
+    kind = settings.pop("kind", next(iter(kinds)))
+    checks.one_of(f"{name}['kind']", kind, list(kinds))
+    known = list(inspect.signature(kinds[kind]).parameters)
+    if extra := [key for key in settings if key not in known]:
+        raise TypeError(
+            f"{name} has {extra}, which {kind} does not take. Pass only {['kind', *known]}."
+        )
+    return kinds[kind](**settings)
+
+
+def storage_for(agent_device: torch.device, capacity: int, row_bytes: int) -> torch.device:
+    """Where `storage_device="auto"` keeps the rows."""
+    needed = capacity * (row_bytes + memory.BOOKKEEPING_BYTES)
+    if agent_device.type == "cuda" and needed < memory.free_bytes(agent_device) / 2:
+        return agent_device
+    return torch.device("cpu")

@@ -1,0 +1,80 @@
+"""From the store's batches to SB3's samples."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from ...batch import Batch
+from ...devices import moved
+
+
+class _Prioritized:
+    """Attributes beside the tuple's fields, so that SB3's samples unpack as before."""
+
+    keys: Tensor  # int64 [batch], for `update_priorities`
+    _weights: Tensor | None = None
+
+    @property
+    def weights(self) -> Tensor:
+        """The importance weights, float32 `[batch, 1]`, for an agent that applies them itself."""
+        if self._weights is None:
+            raise AttributeError(
+                "auto_priorities is True, so the buffer weights the critic's gradients, and a loss "
+                "that used weights would apply them twice. To apply them yourself, pass "
+                "replay_buffer_kwargs={'auto_priorities': False}."
+            )
+        return self._weights.unsqueeze(1)
+
+    def _replace(self, **fields: Any) -> Any:
+        changed = super()._replace(**fields)  # type: ignore[misc]
+        vars(changed).update(vars(self))
+        return changed
+
+
+class Samples(_Prioritized, ReplayBufferSamples):
+    pass
+
+
+class DictSamples(_Prioritized, DictReplayBufferSamples):
+    pass
+
+
+def normalize(batch: Batch, env: VecNormalize, *, clip_reward: bool) -> None:
+    """Apply the env's current statistics, by its own methods, which need the host."""
+    for name in ("obs", "next_obs") if env.norm_obs else ():
+        arrays = tree_map(lambda tensor: tensor.cpu().numpy(), getattr(batch, name))
+        setattr(batch, name, tree_map(torch.from_numpy, env.normalize_obs(arrays)))
+    if env.norm_reward and clip_reward:
+        batch.reward = torch.from_numpy(env.normalize_reward(batch.reward.cpu().numpy()))
+    elif env.norm_reward:
+        batch.reward = batch.reward / reward_scale(env)
+
+
+def reward_scale(env: VecNormalize) -> float:
+    return float(env.unnormalize_reward(1.0))  # type: ignore[arg-type]
+
+
+def move(batch: Batch, device: torch.device) -> None:
+    """Put what the agent computes with on its device. The keys stay beside the store."""
+    for name in ("obs", "action", "reward", "next_obs", "terminated", "discount", "weight"):
+        setattr(batch, name, tree_map(lambda tensor: moved(tensor, device), getattr(batch, name)))
+
+
+def samples_of(batch: Batch, rewards: Tensor, *, discounts: bool) -> Samples | DictSamples:
+    samples = (DictSamples if isinstance(batch.obs, dict) else Samples)(
+        batch.obs,
+        batch.action,
+        batch.next_obs,
+        batch.terminated.float().unsqueeze_(1),
+        rewards,
+        # Any value here would override the agent's own gamma.
+        batch.discount.unsqueeze(1) if discounts else None,
+    )
+    samples.keys = batch.key
+    return samples

@@ -1,0 +1,81 @@
+"""Between the store and the `[slots, envs, ...]` arrays of SB3's own buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common import buffers
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ...batch import Batch
+from ...buffer import ReplayBuffer
+from .options import NO_HINDSIGHT
+
+_CHUNK_BYTES = 1 << 26
+
+
+def lengths(store: ReplayBuffer) -> np.ndarray:
+    return store._store.state.lengths.cpu().numpy()
+
+
+def row_bytes(store: ReplayBuffer) -> int:
+    return store._store.state.row_bytes
+
+
+def array_of(store: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> Any:
+    """A copy of one field, oldest first in each lane and then zeros, that refuses writes."""
+    lead, filled = (store.capacity // store.num_envs, store.num_envs), lengths(store)
+    if space is None:
+        arrays = np.zeros(lead, np.float32)
+    else:
+        parts = dict(getattr(space, "spaces", {})) or space
+        arrays = tree_map(lambda box: np.zeros(lead + box.shape, box.dtype), parts)
+    envs, slots = np.nonzero(np.arange(lead[0]) < filled[:, None])
+    start = 0
+    for batch in store.chunks(max(1, _CHUNK_BYTES // row_bytes(store))):
+        span = slice(start, start := start + len(batch))
+        values = tree_leaves(field(batch))
+        for array, value in zip(tree_leaves(arrays), values, strict=True):
+            array[slots[span], envs[span]] = value.cpu().numpy()
+    for array in tree_leaves(arrays):
+        array.flags.writeable = False
+    return arrays
+
+
+def settings_of(buffer: Any) -> dict[str, Any]:
+    """The constructor's arguments for a buffer like this stock one."""
+    if isinstance(buffer, HerReplayBuffer):
+        raise TypeError(f"buffer is a {type(buffer).__name__}. {NO_HINDSIGHT}")
+    if not isinstance(buffer, buffers.ReplayBuffer) or "observations" not in vars(buffer):
+        raise TypeError(
+            f"buffer is a {type(buffer).__name__}. Pass one of SB3's own: a ReplayBuffer, "
+            "DictReplayBuffer or NStepReplayBuffer."
+        )
+    names = ["observation_space", "action_space", "device", "n_envs"]
+    names += ["handle_timeout_termination", "n_steps", "gamma"]
+    settings = {name: getattr(buffer, name) for name in names if hasattr(buffer, name)}
+    return settings | {"buffer_size": buffer.buffer_size * buffer.n_envs}
+
+
+def stretches(buffer: buffers.ReplayBuffer) -> Iterator[tuple[Any, ...]]:
+    """Its `obs, next_obs, action, reward, done, timeout`, as `[steps, envs, ...]`, oldest first."""
+    size, shared = buffer.buffer_size, buffer.optimize_memory_usage
+    # When both observations share an array, the newest next_obs has replaced the oldest obs.
+    order = (buffer.pos + np.arange(shared, size)) % size if buffer.full else np.arange(buffer.pos)
+    step_bytes = 2 * sum(array[0].nbytes for array in tree_leaves(buffer.observations))
+    count = max(1, _CHUNK_BYTES // step_bytes)
+    for start in range(0, len(order), count):
+        slots = order[start : start + count]
+        if shared:
+            next_obs = buffer.observations[(slots + 1) % size]
+        else:
+            next_obs = pick(buffer.next_observations, slots)
+        rest = (buffer.actions, buffer.rewards, buffer.dones, buffer.timeouts)
+        yield pick(buffer.observations, slots), next_obs, *pick(rest, slots)
+
+
+def pick(arrays: Any, index: Any) -> Any:
+    return tree_map(lambda array: array[index], arrays)
