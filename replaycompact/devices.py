@@ -1,9 +1,16 @@
-"""Naming devices, and copying between them."""
+"""Naming devices, copying between them, and whether the CPU's threads can be used."""
 
 from __future__ import annotations
 
+import os
+
 import torch
 from torch import Tensor
+
+# OpenMP's threads do not survive a fork, and waiting for them would hang the child.
+forked = False
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: globals().update(forked=True))
 
 
 def parse(name: str, value: torch.device | str | int) -> torch.device:

@@ -126,6 +126,19 @@ def test_thousands_of_short_lanes(fast_backend):
     check(fast_backend, [rows], scores, 6, lengths=torch.from_numpy(rng.integers(0, 12, 3000)))
 
 
+@pytest.mark.parametrize("shift", [0, 1, 16, 63])
+def test_large_discards_at_every_alignment(shift):
+    """On a CPU these write whole cache lines past the cache, and the rest of a row through it."""
+    rng, fields = np.random.default_rng(shift), []
+    for width in (64, 65, 127, 128, 200, 3000):
+        memory = noise(rng, (shift + 3 * 1000 * width,), torch.uint8).clone()
+        fields.append(memory[shift:].view(3, 1000, width))
+    scores = torch.randn(3, 1000)
+    wanted = expected(fields, scores, 500, evicted="discard")
+    rc.compact_(fields, scores, 500, evicted="discard")
+    assert_bytes([*fields, scores], wanted)
+
+
 def test_numpy_arrays_of_any_layout(backend):
     if backend.device != "cpu":
         pytest.skip("NumPy arrays live on the host")

@@ -56,13 +56,24 @@ def test_compactions_on_several_threads_at_once(two_threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_the_thread_pool_works_in_a_forked_child(two_threads):
-    def child():
-        compact_something_large(1)
-        assert any(thread.name.startswith("replaycompact") for thread in threading.enumerate())
-
+def test_a_forked_child_does_not_wait_for_its_parents_threads(two_threads):
     compact_something_large(0)
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    context = multiprocessing.get_context("fork")
+    process = context.Process(target=compact_something_large, args=[1], daemon=True)
     process.start()
-    process.join(60)
+    process.join(120)
     assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_the_number_of_threads_changes_nothing(two_threads, n_step):
+    def run(threads):
+        torch.set_num_threads(threads)
+        buffer = rc.ReplayBuffer(90_000, num_envs=30_000, n_step=n_step, seed=0)
+        for step in range(8):
+            add(buffer, 30_000 * step + np.arange(30_000))
+            batch = buffer.sample(5001)
+            buffer.update_priorities(batch.key, batch.obs % 11)
+        return vars(batch), vars(buffer.contents())
+
+    torch.testing.assert_close(run(1), run(3), rtol=0, atol=0)

@@ -8,8 +8,8 @@ from torch import Tensor
 from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
 from .chance import random_word
 from .header import header, unpack
-from .machine import at, kernel, share
-from .threads import parts_for, spread
+from .machine import at, kernel, words
+from .threads import Parallel
 from .tree import FAN, refresh
 from .update import bucket_of
 
@@ -18,20 +18,17 @@ _TILE = 16
 
 def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
     mode, given = (BY_GIVEN, by.data_ptr()) if isinstance(by, Tensor) else (by, 0)
-    parts = parts_for(20 * state.capacity)
-    spread(_rank, parts, header(state), mode, given, recent, ranks.data_ptr())
+    _rank(state.slots, 20 * state.capacity, [header(state), mode, given, recent, ranks.data_ptr()])
 
 
 def settle(state: State) -> None:
     _settle(header(state))
 
 
-@kernel
-def _rank(
-    h: np.ndarray, by: int, given: int, recent: int, ranks: int, part: int, parts: int
-) -> None:
+@Parallel
+def _rank(first: int, last: int, job: int) -> None:
+    h, by, given, recent, ranks = words(job, 5)
     s = unpack(h)
-    first, last = share(s.slots, part, parts)
     # Rows are time-major and ranks are by lane, so this is a transpose, done in tiles.
     for start in range(first, last, _TILE):
         for env in range(s.envs):
@@ -51,7 +48,7 @@ def _rank(
 
 
 @kernel
-def _settle(h: np.ndarray) -> None:
+def _settle(h: int) -> None:
     s = unpack(h)
     keys = at(s.keys, np.int64)
     heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)

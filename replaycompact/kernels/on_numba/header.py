@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..state import State
-from .machine import Pointer, at, helper, table
+from .machine import Pointer, at, helper
 
 
 class Store(NamedTuple):
@@ -41,27 +42,29 @@ class Store(NamedTuple):
     columns: Pointer
 
 
-def header(state: State) -> np.ndarray:
+def header(state: State) -> int:
+    """The address that `unpack` takes."""
     if state.bound is None:
         queue = state.workspace._take("queue", len(state.masses) // 16, torch.int32, state.device)
         arrays = [state.rows, state.keys, state.errors, state.masses, state.sums, state.peaks]
         arrays += [state.lows, state.index, state.dirty, queue, state.counts, state.lengths]
         arrays += [state.settled, state.counters, state.law]
-        state.bound = table(
+        state.bound = array(
+            "q",
             [
                 *(state.envs, state.slots, state.ring, state.by_buffer),
                 *(len(state.levels), len(state.columns), state.row_bytes),
-                *[array.data_ptr() for array in arrays],
+                *[tensor.data_ptr() for tensor in arrays],
                 *state.levels,
                 *[number for column in state.columns for number in column],
-            ]
+            ],
         )
-    return state.bound
+    return state.bound.buffer_info()[0]
 
 
 @helper
-def unpack(h: np.ndarray) -> Store:
-    levels = np.int64(h.ctypes.data) + 8 * 22
+def unpack(address: int) -> Store:
+    h, levels = at(address, np.int64), address + 8 * 22
     return Store(
         h[0], h[1], h[0] * h[1], h[2], h[3], h[4], h[5], h[6],
         h[7], h[8], h[9], h[10], h[11], h[12], h[13], h[14],

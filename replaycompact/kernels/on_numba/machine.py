@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -28,6 +27,17 @@ def at(_: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, dtype), build
+
+
+@intrinsic(prefer_literal=True)
+def words(_: Any, address: Any, count: Any) -> Any:
+    """The tuple of `count` int64 at an address."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        values = ir.ArrayType(ir.IntType(64), count.literal_value)
+        return builder.load(builder.inttoptr(args[0], values.as_pointer()), align=8)
+
+    return types.UniTuple(types.int64, count.literal_value)(types.int64, count), build
 
 
 @intrinsic(prefer_literal=True)
@@ -72,6 +82,25 @@ def _transfer(_: Any, to: Any, source: Any, size: Any, both_ways: Any) -> Any:
         builder.store(value, to, align=1)
 
     return types.void(types.int64, types.int64, size, both_ways), build
+
+
+@intrinsic
+def _stream_line(_: Any, to: Any, source: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), 8).as_pointer()
+        to, source = (builder.inttoptr(address, line) for address in args)
+        store = builder.store(builder.load(source, align=1), to, align=64)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, types.int64), build
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    def build(context: Any, builder: Any, *_: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), build
 
 
 @intrinsic
@@ -135,13 +164,32 @@ def prefetch_bytes(address: int, size: int) -> None:
 
 
 @helper
-def share(count: int, part: int, parts: int) -> tuple[int, int]:
-    return count * part // parts, count * (part + 1) // parts
+def stream_bytes(to: int, source: int, size: int) -> None:
+    """`copy_bytes`, with whole lines sent past the cache so that they need not be read first.
+
+    Call `fence` before anyone reads them.
+    """
+    line, end = (to + 63) & -64, (to + size) & -64
+    if line >= end:
+        copy_bytes(to, source, size)
+        return
+    if line > to:
+        copy_bytes(to, source, line - to)
+    while line < end:
+        _stream_line(line, source + line - to)
+        line += 64
+    if end < to + size:
+        copy_bytes(end, source + end - to, to + size - end)
+
+
+@helper
+def prefetch_edges(address: int, size: int) -> None:
+    """Fetch the lines that `stream_bytes` will write only a part of."""
+    if address & 63 or size < 64:
+        prefetch(address)
+    if (address + size) & 63:
+        prefetch(address + size)
 
 
 def address_of(tensor: Any) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def table(values: list[int]) -> np.ndarray:
-    return np.array(values, np.int64)

@@ -12,71 +12,85 @@ from .machine import (
     at,
     copy_bytes,
     exchange_bytes,
+    fence,
     kernel,
     prefetch_bytes,
-    share,
-    table,
+    prefetch_edges,
+    stream_bytes,
+    words,
 )
-from .threads import parts_for, spread
+from .threads import Parallel
 
 _AHEAD = 2048  # bytes of rows that are fetched before their turn
+_SLICES = 1024  # to a lane: threads share these out, so one long lane splits as well as many
+_LARGE = 1 << 22  # bytes, beyond which the rows that move would only flush the cache
+_COPY, _STREAM, _EXCHANGE = range(3)
 
 
 def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
-    fields: list[int] = []
-    for span, both_ways in zip(spans, exchange, strict=True):
-        fields += (*span[:4], both_ways, len(span.inner))
-        for axis in span.inner:
-            fields += axis
     work = plan.envs * plan.most * sum([max(span.row_bytes, 32) for span in spans])
-    pairs, counts = plan.pairs.data_ptr(), plan.counts.data_ptr()
-    spread(_move, parts_for(work), table(fields), pairs, counts, plan.envs, plan.pitch)
+    job = [plan.pairs.data_ptr(), plan.counts.data_ptr(), plan.pitch, len(spans)]
+    for span, both_ways in zip(spans, exchange, strict=True):
+        streams = span.run >= 64 and work >= _LARGE
+        job += (*span[:4], _EXCHANGE if both_ways else _STREAM if streams else _COPY)
+        job += (len(span.inner), *[number for axis in span.inner for number in axis])
+    _move(plan.envs * _SLICES, work, job)
 
 
 @kernel
 def _move_runs(
-    lane: int, stride: int, run: int, both_ways: int, holes: Pointer, movers: Pointer, count: int
+    lane: int, stride: int, run: int, how: int, holes: Pointer, movers: Pointer, count: int
 ) -> None:
-    ahead = max(1, min(_AHEAD // run, 16))
+    if run == stride == 4:
+        # Dense enough for the hardware to fetch ahead, and too short to repay a choice of width.
+        values = at(lane, np.int32)
+        for i in range(count):
+            evicted, values[holes[i]] = values[holes[i]], values[movers[i]]
+            if how == _EXCHANGE:
+                values[movers[i]] = evicted
+        return
+    ahead = max(1, min(_AHEAD // run, 24))
     for i in range(-ahead, count):
         if i + ahead < count:
-            prefetch_bytes(lane + holes[i + ahead] * stride, run)
             prefetch_bytes(lane + movers[i + ahead] * stride, run)
+            if how == _STREAM:
+                prefetch_edges(lane + holes[i + ahead] * stride, run)
+            else:
+                prefetch_bytes(lane + holes[i + ahead] * stride, run)
         if i < 0:
             continue
-        if both_ways:
-            exchange_bytes(lane + holes[i] * stride, lane + movers[i] * stride, run)
+        hole, mover = lane + holes[i] * stride, lane + movers[i] * stride
+        if how == _STREAM:
+            stream_bytes(hole, mover, run)
+        elif how == _COPY:
+            copy_bytes(hole, mover, run)
         else:
-            copy_bytes(lane + holes[i] * stride, lane + movers[i] * stride, run)
+            exchange_bytes(hole, mover, run)
 
 
-@kernel
-def _move(
-    fields: np.ndarray, pairs: int, counts: int, envs: int, pitch: int, part: int, parts: int
-) -> None:
-    # The parts divide the lanes laid end to end, so few long lanes split as well as many short.
-    first, last = share(envs * parts, part, parts)
-    for env in range(first // parts, (last + parts - 1) // parts):
+@Parallel
+def _move(first: int, last: int, job: int) -> None:
+    pairs, counts, pitch, fields = words(job, 4)
+    for env in range(first // _SLICES, (last + _SLICES - 1) // _SLICES):
         count = at(counts, np.int32)[env]
-        begin = count * max(first - env * parts, 0) // parts
-        end = count * min(last - env * parts, parts) // parts
-        field = 0
-        while field < len(fields):
-            lane = fields[field] + env * fields[field + 1]
-            stride, run, both_ways = fields[field + 2], fields[field + 3], fields[field + 4]
-            axes, field = field + 6, field + 6 + 2 * fields[field + 5]
+        begin = count * max(first - env * _SLICES, 0) // _SLICES
+        end = count * min(last - env * _SLICES, _SLICES) // _SLICES
+        field = job + 8 * 4
+        for _ in range(fields):
+            address, env_stride, stride, run, how, depth = words(field, 6)
+            axes, field = at(field + 8 * 6, np.int64), field + 8 * (6 + 2 * depth)
             runs = 1
-            for axis in range(axes, field, 2):
-                runs *= fields[axis]
+            for axis in range(depth):
+                runs *= axes[2 * axis]
             # A row of many runs is finished while its cache lines are still near.
             stretch = 32 if runs > 1 else pitch
             for start in range(begin, end, stretch):
                 holes = at(pairs + 4 * (2 * env * pitch + start), np.int32)
                 movers = at(pairs + 4 * ((2 * env + 1) * pitch + start), np.int32)
                 for number in range(runs):
-                    offset, rest = 0, number
-                    for axis in range(axes, field, 2):
-                        offset += rest % fields[axis] * fields[axis + 1]
-                        rest //= fields[axis]
-                    size = min(stretch, end - start)
-                    _move_runs(lane + offset, stride, run, both_ways, holes, movers, size)
+                    lane, rest = address + env * env_stride, number
+                    for axis in range(depth):
+                        lane += rest % axes[2 * axis] * axes[2 * axis + 1]
+                        rest //= axes[2 * axis]
+                    _move_runs(lane, stride, run, how, holes, movers, min(stretch, end - start))
+    fence()

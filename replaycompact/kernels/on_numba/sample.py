@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ..state import BETA, DRAWS, HUGE, MARGIN, SEED, SHUFFLE_ROUNDS, State
+from ..state import BETA, DRAWS, MARGIN, SEED, SHUFFLE_ROUNDS, State
 from .chance import random_word, shuffled
 from .header import header, unpack
 from .machine import (
@@ -19,10 +19,10 @@ from .machine import (
     on_stack,
     prefetch,
     prefetch_bytes,
-    share,
-    table,
+    words,
 )
-from .threads import parts_for, spread
+from .power import power
+from .threads import Parallel
 from .tree import FAN, low_of, sum_of
 
 _BLOCK = 128
@@ -31,69 +31,79 @@ _BLOCK = 128
 def sample(
     state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
 ) -> None:
-    h, size = header(state), key.shape[0]
-    out = table([weight.data_ptr(), key.data_ptr(), *[column.data_ptr() for column in columns]])
-    parts = parts_for(size * (state.row_bytes + 512))
-    if parts > 1:
-        spread(_draw, parts, h, out, size)
-    _weigh(h, out, size, beta, parts == 1)
+    h, size, weights = header(state), key.shape[0], weight.data_ptr()
+    job = [h, size, weights, key.data_ptr(), *[column.data_ptr() for column in columns]]
+    _draw(size, size * (state.row_bytes + 512), job)
+    _weigh(h, weights, size, beta)
 
 
 @helper
-def _descend(children: Pointer, total: float, target: float) -> tuple[int, float]:
-    """The child that holds `target`, and the target within it."""
+def _one_of_four(a: float, b: float, c: float, d: float, target: float) -> tuple[int, float]:
+    """The mass that holds `target`, and the target within it."""
+    two, three, total = a + b, a + b + c, a + b + c + d
     target = min(max(target, total * MARGIN), total - total * MARGIN)
-    child, upto, before = 0, 0.0, 0.0
-    for i in range(FAN - 1):
-        upto += children[i]
-        passed = upto <= target
-        child += passed
-        before = max(before, upto * passed)
-    return child, target - before
+    # A choice between floats compiles to a branch, which no predictor could learn here.
+    starts = on_stack(4, np.float64)
+    starts[0], starts[1], starts[2], starts[3] = 0.0, a, two, three
+    chosen = (a <= target) + (two <= target) + (three <= target)
+    return chosen, target - starts[chosen]
 
 
-@kernel
-def _draw(h: np.ndarray, out: np.ndarray, size: int, part: int, parts: int) -> None:
-    """Fill the part's rows, with their masses where the weights will be."""
-    s = unpack(h)
+@helper
+def _sum_of_four(masses: Pointer, i: int) -> float:
+    return np.float64(masses[i]) + masses[i + 1] + masses[i + 2] + masses[i + 3]
+
+
+@helper
+def _descend(m: Pointer, target: float) -> tuple[int, float]:
+    """`_one_of_four` for a node's 16 children."""
+    a, b, c, d = _sum_of_four(m, 0), _sum_of_four(m, 4), _sum_of_four(m, 8), _sum_of_four(m, 12)
+    quarter, target = _one_of_four(a, b, c, d, target)
+    i = 4 * quarter
+    child, target = _one_of_four(np.float64(m[i]), m[i + 1], m[i + 2], m[i + 3], target)
+    return i + child, target
+
+
+@Parallel
+def _draw(first: int, last: int, job: int) -> None:
+    """Fill these rows of the batch, with their masses where the weights will be."""
+    h, size, weights, keys = words(job, 4)
+    s, outs = unpack(h), at(job + 8 * 4, np.int64)
     nodes, targets = on_stack(_BLOCK, np.int32), on_stack(_BLOCK, np.float64)
-    outs, sums = at(np.int64(out.ctypes.data) + 16, np.int64), at(s.sums, np.float64)
     stream = random_word(s.counters[SEED], s.counters[DRAWS])
-    top = at(s.sums + 8 * s.levels[s.depth - 1], np.float64)
-    total = sum_of(top)
+    total = sum_of(at(s.sums + 8 * s.levels[s.depth - 1], np.float64))
     ahead = max(1, min(4096 // s.row_bytes, 16))
-    first, last = share(size, part, parts)
     for start in range(first, last, _BLOCK):
         count = min(_BLOCK, last - start)
         shuffled(stream, size, start, count, nodes)
         for i in range(count):
             word = random_word(stream, SHUFFLE_ROUNDS + start + i)
-            target = (nodes[i] + np.int64(word >> np.uint64(11)) * 2.0**-53) / size * total
-            nodes[i], targets[i] = _descend(top, total, target)
-        for level in range(s.depth - 1, 0, -1):
-            here, below = s.levels[level], s.sums + 8 * s.levels[level - 1]
+            targets[i] = (nodes[i] + np.int64(word >> np.uint64(11)) * 2.0**-53) / size * total
+            nodes[i] = 0
+        for level in range(s.depth - 1, -1, -1):
+            here = s.sums + 8 * s.levels[level]
             for i in range(count):
-                node = nodes[i]
-                children = at(below + 8 * FAN * node, np.float64)
-                child, targets[i] = _descend(children, sums[here + node], targets[i])
-                nodes[i] = node = FAN * node + child
-                if level == 1:
+                child, targets[i] = _descend(at(here + 8 * FAN * nodes[i], np.float64), targets[i])
+                nodes[i] = node = FAN * nodes[i] + child
+                if level == 0:
                     prefetch(s.masses + 4 * FAN * node)
-                else:
-                    prefetch_bytes(s.sums + 8 * (s.levels[level - 2] + FAN * node), 8 * FAN)
+                elif level < 3:
+                    below = s.sums + 8 * (s.levels[level - 1] + FAN * node)
+                    prefetch(below)
+                    prefetch(below + 64)
         for i in range(count):
-            node = nodes[i]
-            children = at(s.masses + 4 * FAN * node, np.float32)
-            child, _ = _descend(children, sums[node], targets[i])
-            nodes[i] = position = min(FAN * node + child, s.capacity)
-            at(out[0], np.float32)[start + i] = children[child]
+            children = at(s.masses + 4 * FAN * nodes[i], np.float32)
+            child, _ = _descend(children, targets[i])
+            nodes[i] = position = min(FAN * nodes[i] + child, s.capacity)
+            at(weights, np.float32)[start + i] = children[child]
             prefetch(s.keys + 8 * position)
+            prefetch(s.rows + position * s.row_bytes)
         for i in range(-ahead, count):
             if i + ahead < count:
                 prefetch_bytes(s.rows + nodes[i + ahead] * s.row_bytes, s.row_bytes)
             if i < 0:
                 continue
-            at(out[1], np.int64)[start + i] = at(s.keys, np.int64)[nodes[i]]
+            at(keys, np.int64)[start + i] = at(s.keys, np.int64)[nodes[i]]
             row = s.rows + nodes[i] * s.row_bytes
             for column in range(s.width):
                 width = s.columns[2 * column + 1]
@@ -101,17 +111,16 @@ def _draw(h: np.ndarray, out: np.ndarray, size: int, part: int, parts: int) -> N
 
 
 @kernel
-def _weigh(h: np.ndarray, out: np.ndarray, size: int, beta: float, with_draw: bool) -> None:
-    if with_draw:
-        _draw(h, out, size, np.int64(0), np.int64(1))
-    s, weights = unpack(h), at(out[0], np.float32)
+def _weigh(h: int, out: int, size: int, beta: float) -> None:
+    s, weights = unpack(h), at(out, np.float32)
     beta = s.law[BETA] if beta < 0 else beta
-    low = np.float32(HUGE)
     if s.by_buffer:
-        low = np.int32(low_of(s.lows + 4 * s.levels[s.depth - 1])).view(np.float32)
+        bits = low_of(s.lows + 4 * s.levels[s.depth - 1])
     else:
+        bits = at(out, np.int32)[0]
         for i in range(size):
-            low = min(low, weights[i])
+            bits = min(bits, at(out, np.int32)[i])
+    low = np.float64(np.int32(bits).view(np.float32))
     for i in range(size):
-        weights[i] = min(np.float64(low) / weights[i], 1.0) ** beta if beta else 1.0
+        weights[i] = power(min(low / weights[i], 1.0), beta)
     s.counters[DRAWS] += 1

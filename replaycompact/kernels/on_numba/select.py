@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ..spans import Plan, Scores
 from ..workspace import Workspace
-from .machine import Pointer, address_of, at, bit_length, helper, kernel, on_stack, share, table
-from .threads import parts_for, spread
+from .machine import Pointer, address_of, at, bit_length, helper, kernel, on_stack, words
+from .threads import Parallel
+
+Form = tuple[int, int, int, int, int]  # stride, size, signed, infinity, magnitude
 
 _BLOCK = 8192  # scores held at once, which is a whole lane more often than not
 _DIGIT = 11
@@ -19,13 +21,10 @@ _SPARE = _BLOCK + 1  # a filter without branches writes one past its last match
 
 def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspace) -> Plan:
     plan, span = Plan.empty(scores, keep, workspace), scores.span
-    form = table([span.slot_stride, span.run, scores.signed, scores.infinity, scores.magnitude])
-    spread(
-        _select,
-        min(scores.envs, parts_for(16 * scores.envs * scores.slots)),
-        *(span.address, span.env_stride, form, scores.envs, scores.slots, keep),
-        *(address_of(lengths), plan.pairs.data_ptr(), plan.counts.data_ptr(), plan.pitch),
-    )
+    job = [span.slot_stride, span.run, scores.signed, scores.infinity, scores.magnitude]
+    job += (span.address, span.env_stride, scores.slots, keep, address_of(lengths))
+    job += (plan.pairs.data_ptr(), plan.counts.data_ptr(), plan.pitch)
+    _select(scores.envs, 16 * scores.envs * scores.slots, job)
     return plan
 
 
@@ -41,9 +40,9 @@ def _widen(address: int, stride: int, size: int, dtype: type, count: int, out: P
 
 
 @kernel
-def _load(address: int, form: np.ndarray, count: int, out: Pointer) -> None:
+def _load(address: int, form: Form, count: int, out: Pointer) -> None:
     """Read `count` scores as unsigned integers of the same order."""
-    stride, size, signed, infinity, magnitude = form[0], form[1], form[2], form[3], form[4]
+    stride, size, signed, infinity, magnitude = form
     if size == 4:
         _widen(address, stride, 4, np.uint32, count, out)
     elif size == 8:
@@ -106,7 +105,7 @@ def _threshold(
 @kernel
 def _long_threshold(
     address: int,
-    form: np.ndarray,
+    form: Form,
     length: int,
     need: int,
     block: Pointer,
@@ -142,24 +141,12 @@ def _long_threshold(
     return _threshold(spare, left, need, spare, bins)
 
 
-@kernel
-def _select(
-    scores: int,
-    env_stride: int,
-    form: np.ndarray,
-    envs: int,
-    slots: int,
-    keep: int,
-    lengths: int,
-    pairs: int,
-    counts: int,
-    pitch: int,
-    part: int,
-    parts: int,
-) -> None:
+@Parallel
+def _select(first: int, last: int, job: int) -> None:
+    form = words(job, 5)
+    scores, env_stride, slots, keep, lengths, pairs, counts, pitch = words(job + 8 * 5, 8)
     block, spare = on_stack(_BLOCK, np.uint64), on_stack(_SPARE, np.uint64)
     bins = on_stack(_ALL_BINS, np.int32)
-    first, last = share(envs, part, parts)
     for env in range(first, last):
         length = min(at(lengths, np.int64)[env], slots) if lengths else slots
         at(counts, np.int32)[env] = 0

@@ -1,53 +1,45 @@
-"""A pool for `nogil` kernels. Numba's own pools are unsafe after a fork or from two threads."""
+"""Running a kernel on torch's own threads.
+
+They spin for milliseconds after each torch operation, so they start at once, and any other pool
+would have to fight them for the cores. Numba's pools are also unsafe after a fork or from two
+threads. A job is one native call, so Ctrl-C cannot cut it short.
+"""
 
 from __future__ import annotations
 
-import os
+import ctypes
+from array import array
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
-from typing import Any
+from functools import cached_property
+from pathlib import Path
 
 import torch
+from numba import cfunc
 
-# Waking a thread costs about as much as moving this many bytes.
+from ... import devices
+
+# Waking a thread costs about as much as copying this many bytes.
 _GRAIN = 1 << 19
 
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "replaycompact")
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+# Part of torch's stable C interface.
+_library = next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*"))
+_parallel_for = ctypes.CDLL(str(_library)).torch_parallel_for
+_parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
 
 
-def parts_for(work: int) -> int:
-    """How many ways to split a job that is worth `work` bytes of copying."""
-    if work < 2 * _GRAIN or (threads := torch.get_num_threads()) == 1:
-        return 1
-    # Several parts to a thread, so that one that wakes late does not hold up the rest.
-    return min(work // _GRAIN, 4 * threads)
+class Parallel:
+    """Decorates a kernel `(begin, end, job)`, where `job` is the address of int64 arguments."""
 
+    def __init__(self, function: Callable[[int, int, int], None]) -> None:
+        self._function = function
 
-def spread(kernel: Callable[..., Any], parts: int, *args: Any) -> None:
-    """Call `kernel(*args, part, parts)` for every part, on as many threads as torch uses."""
-    if parts == 1:
-        kernel(*args, 0, 1)
-        return
-    todo = iter(range(parts))
+    @cached_property
+    def _compiled(self) -> cfunc:
+        return cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")(self._function)
 
-    def drain() -> None:
-        for part in todo:
-            kernel(*args, part, parts)
-
-    helpers = [_pool().submit(drain) for _ in range(min(parts, torch.get_num_threads()) - 1)]
-    try:
-        drain()
-    finally:
-        # Even after an interrupt, no thread may go on writing to the caller's memory.
-        helpers = [helper for helper in helpers if not helper.cancel()]
-        wait(helpers)
-    for helper in helpers:
-        helper.result()
+    def __call__(self, count: int, work: int, job: list[int]) -> None:
+        """Run over `range(count)`, a job that is worth `work` bytes of copying in all."""
+        alone = work < 2 * _GRAIN or devices.forked
+        grain = count if alone else max(1, count * _GRAIN // work)
+        if _parallel_for(0, count, grain, self._compiled.address, array("q", job).tobytes()):
+            raise RuntimeError("torch could not start its threads. Try torch.set_num_threads(1).")

@@ -6,7 +6,8 @@ import numpy as np
 
 from ..state import ALPHA, EMPTY, EPS, FLOOR, HUGE, MAGNITUDE, TINY
 from .header import Store, unpack
-from .machine import Pointer, at, helper, kernel
+from .machine import Pointer, at, helper, kernel, prefetch
+from .power import power
 
 FAN = 16
 _TINY_BITS = int(np.float32(TINY).view(np.int32))
@@ -18,10 +19,15 @@ def fans(leaves: int) -> tuple[int, ...]:
 
 
 @helper
-def mass_of(s: Store, bits: int) -> np.float32:
+def law_of(s: Store) -> tuple[float, float, float]:
+    return s.law[ALPHA], s.law[EPS], s.law[FLOOR]
+
+
+@helper
+def mass_of(law: tuple[float, float, float], bits: int) -> np.float32:
+    alpha, eps, floor = law
     error = np.float64(np.int32(bits & MAGNITUDE).view(np.float32))
-    mass = (max(error, s.law[FLOOR]) + s.law[EPS]) ** s.law[ALPHA]
-    return np.float32(min(max(mass, TINY), HUGE))
+    return np.float32(min(max(power(max(error, floor) + eps, alpha), TINY), HUGE))
 
 
 @helper
@@ -63,13 +69,17 @@ def touch(s: Store, position: int, queued: int) -> int:
 
 
 @kernel
-def refresh(h: np.ndarray, queued: int) -> None:
+def refresh(h: int, queued: int) -> None:
     """Recompute the queued nodes and their ancestors, each once, from its children."""
     s = unpack(h)
     for level in range(s.depth):
         start, parents = s.levels[level], 0
         for i in range(queued):
             node = s.queue[i]
+            if level == 0:
+                ahead = s.queue[min(i + 8, queued - 1)]
+                prefetch(s.masses + 4 * FAN * ahead)
+                prefetch(s.errors + 4 * FAN * ahead)
             s.dirty[start + node] = 0
             if level == 0:
                 total = sum_of(at(s.masses + 4 * FAN * node, np.float32))

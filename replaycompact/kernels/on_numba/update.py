@@ -8,20 +8,26 @@ from torch import Tensor
 
 from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, State
 from .header import Store, header, unpack
-from .machine import at, helper, kernel, prefetch
-from .tree import mass_of, refresh, touch
+from .machine import at, helper, kernel, prefetch, words
+from .threads import Parallel
+from .tree import law_of, mass_of, refresh, touch
+
+_BLOCK = 128
+_WORK = 384  # finding a key takes as long as copying this many bytes
 
 
 def find(state: State, keys: Tensor) -> Tensor:
-    positions = torch.empty_like(keys)
-    _find(header(state), keys.data_ptr(), keys.shape[0], positions.data_ptr())
+    size, positions = keys.shape[0], torch.empty_like(keys)
+    _look_up(size, size * _WORK, [header(state), keys.data_ptr(), positions.data_ptr(), 0, 0])
     return positions
 
 
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
-    size = keys.shape[0]
-    positions = state.scratch("positions", size, torch.int64)
-    _update(header(state), keys.data_ptr(), errors.data_ptr(), size, positions.data_ptr())
+    h, size, given = header(state), keys.shape[0], errors.data_ptr()
+    positions = state.scratch("positions", size, torch.int64).data_ptr()
+    masses = state.scratch("masses", size, torch.float32).data_ptr()
+    _look_up(size, size * _WORK, [h, keys.data_ptr(), positions, given, masses])
+    _apply(h, positions, given, masses, size)
 
 
 @helper
@@ -30,9 +36,8 @@ def bucket_of(s: Store, key: int) -> np.int64:
     return np.int64(np.uint64(key + (lap & 0xFFFFFF) * LAP_TURN) % np.uint64(s.capacity))
 
 
-@kernel
-def _find(h: np.ndarray, wanted: int, size: int, out: int) -> None:
-    s = unpack(h)
+@helper
+def _find(s: Store, wanted: int, size: int, out: int) -> None:
     keys, stored, positions = at(wanted, np.int64), at(s.keys, np.int64), at(out, np.int64)
     heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
     # Three passes, each fetching what the next will read. Between the first two, a row that
@@ -63,17 +68,30 @@ def _find(h: np.ndarray, wanted: int, size: int, out: int) -> None:
         while position >= 0 and stored[position] != keys[i]:
             position = -1 if s.ring else links[position]
         positions[i] = position
-        prefetch(s.errors + 4 * position)
-        prefetch(s.masses + 4 * position)
+
+
+@Parallel
+def _look_up(first: int, last: int, job: int) -> None:
+    """Find the keys' rows, and the masses of their new errors if there are any."""
+    h, keys, positions, errors, masses = words(job, 5)
+    s = unpack(h)
+    for start in range(first, last, _BLOCK):
+        _find(s, keys + 8 * start, min(_BLOCK, last - start), positions + 8 * start)
+    if errors:
+        law = law_of(s)
+        for i in range(first, last):
+            at(masses, np.float32)[i] = mass_of(law, at(errors, np.int32)[i])
 
 
 @kernel
-def _update(h: np.ndarray, keys: int, given: int, size: int, scratch: int) -> None:
-    _find(h, keys, size, scratch)
-    s, positions = unpack(h), at(scratch, np.int64)
+def _apply(h: int, found: int, given: int, masses: int, size: int) -> None:
+    s, positions = unpack(h), at(found, np.int64)
     new, errors = at(given, np.int32), at(s.errors, np.int32)
     queued = 0
     for i in range(size):
+        ahead = positions[min(i + 16, size - 1)]
+        prefetch(s.errors + 4 * ahead)
+        prefetch(s.masses + 4 * ahead)
         if new[i] & MAGNITUDE >= INFINITY:
             s.counters[NONFINITE] += 1
             positions[i] = -1
@@ -86,5 +104,5 @@ def _update(h: np.ndarray, keys: int, given: int, size: int, scratch: int) -> No
         position, bits = positions[i], new[i] & MAGNITUDE
         if position >= 0 and bits > errors[position]:
             errors[position] = bits
-            at(s.masses, np.float32)[position] = mass_of(s, bits)
+            at(s.masses, np.float32)[position] = at(masses, np.float32)[i]
     refresh(h, queued)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+
 import numpy as np
 
 from ..state import (
@@ -16,30 +18,37 @@ from ..state import (
     Write,
 )
 from .header import Store, header, unpack
-from .machine import address_of, at, copy_bytes, helper, kernel, share, table
-from .threads import parts_for, spread
-from .tree import mass_of, peak_of, refresh, touch
+from .machine import (
+    address_of,
+    at,
+    copy_bytes,
+    helper,
+    kernel,
+    words,
+)
+from .threads import Parallel
+from .tree import law_of, mass_of, peak_of, refresh, touch
 
 
 def write(state: State, write: Write) -> None:
     h, steps, order = header(state), write.steps or 1, write.order
-    numbers = [steps, address_of(order), 0 if order is None else order.itemsize, write.gate]
+    orders = address_of(order), 0 if order is None else order.itemsize, steps
+    job = [*orders, h, write.gate, *struct.unpack("i", struct.pack("f", write.value))]
     for source in write.sources:
-        numbers += (source.data_ptr(), *write.strides(source))
-    job = table(numbers)
-    parts = parts_for(state.envs * steps * state.row_bytes)
-    if parts > 1:
-        spread(_copy, parts, h, job, write.value)
-    _commit(h, job, write.value, address_of(write.errors), address_of(write.peaks), parts == 1)
+        job += (source.data_ptr(), *write.strides(source))
+    count = state.envs * steps
+    _copy(count, count * state.row_bytes, job)
+    _commit(h, orders, address_of(write.errors), address_of(write.peaks))
 
 
 @helper
-def _order(job: np.ndarray, env: int, step: int) -> int:
-    if job[2] == 0:
+def _order(orders: tuple[int, int, int], env: int, step: int) -> int:
+    address, itemsize, steps = orders
+    if itemsize == 0:
         return step + 1
-    if job[2] == 1:
-        return 1 if at(job[1], np.uint8)[env] else 0
-    return at(job[1], np.int32)[env * job[0] + step]
+    if itemsize == 1:
+        return 1 if at(address, np.uint8)[env] else 0
+    return at(address, np.int32)[env * steps + step]
 
 
 @helper
@@ -47,17 +56,17 @@ def _slot(s: Store, env: int, order: int) -> int:
     return (s.counts[env] + order - 1) % s.slots if s.ring else s.lengths[env] + order - 1
 
 
-@kernel
-def _copy(h: np.ndarray, job: np.ndarray, value: float, part: int, parts: int) -> None:
-    s, steps, gate = unpack(h), job[0], job[3]
-    sources = at(np.int64(job.ctypes.data) + 8 * 4, np.int64)
-    first, last = share(s.envs * steps, part, parts)
+@Parallel
+def _copy(first: int, last: int, job: int) -> None:
+    orders = words(job, 3)
+    h, gate, value = words(job + 8 * 3, 3)
+    s, steps, sources = unpack(h), orders[2], at(job + 8 * 6, np.int64)
     env, step = first // steps, first % steps - 1
     for _ in range(first, last):
         step += 1
         if step == steps:
             env, step = env + 1, 0
-        order = _order(job, env, step)
+        order = _order(orders, env, step)
         if order == 0:
             continue
         slot = _slot(s, env, order)
@@ -68,25 +77,21 @@ def _copy(h: np.ndarray, job: np.ndarray, value: float, part: int, parts: int) -
             to, entry = row + s.columns[2 * column], 3 * column
             source = sources[entry] + env * sources[entry + 1] + step * sources[entry + 2]
             if column == gate:
-                at(to, np.float32)[0] = 0.0 if at(source, np.uint8)[0] else value
+                at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else value
             else:
                 copy_bytes(to, source, s.columns[2 * column + 1])
 
 
 @kernel
-def _commit(
-    h: np.ndarray, job: np.ndarray, value: float, errors: int, peaks: int, with_copy: bool
-) -> None:
+def _commit(h: int, orders: tuple[int, int, int], errors: int, peaks: int) -> None:
     """Give the copied rows their keys and masses, and advance the lanes."""
-    if with_copy:
-        _copy(h, job, value, np.int64(0), np.int64(1))
-    s, steps = unpack(h), job[0]
+    s, steps = unpack(h), orders[2]
     peak = peak_of(s.peaks + 4 * s.levels[s.depth - 1])
     queued, known, mass = 0, INFINITY, np.float32(0)
     for env in range(s.envs):
         taken = 0
         for step in range(steps):
-            order = _order(job, env, step)
+            order = _order(orders, env, step)
             if order == 0:
                 continue
             slot = _slot(s, env, order)
@@ -100,7 +105,7 @@ def _commit(
                 bits = at(peaks, np.int32)[step] if peaks else peak
                 bits = (ONE if bits < 0 else bits) | UNMEASURED
             if bits != known:
-                known, mass = bits, mass_of(s, bits)
+                known, mass = bits, mass_of(law_of(s), bits)
             position = slot * s.envs + env
             at(s.keys, np.int64)[position] = (s.counts[env] + order - 1) * s.envs + env
             at(s.errors, np.int32)[position] = bits
