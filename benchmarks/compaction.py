@@ -25,9 +25,18 @@ def headline(report: Report) -> None:
     discard, tail, topk = times["discard"].median, times["tail"].median, fastest(times, "topk")
 
     report.figure(
-        case, "discard: speed-up over topk", topk / discard, "x", at_least(3 if gpu else 8)
+        case,
+        "discard: speed-up over the faster topk",
+        topk / discard,
+        "x",
+        at_least(3 if gpu else 8),
     )
-    report.figure(case, "tail: speed-up over topk", topk / tail, "x", at_least(2 if gpu else 5))
+    report.figure(
+        case, "tail: speed-up over the faster topk", topk / tail, "x", at_least(2 if gpu else 5)
+    )
+    for mode in ours:
+        ratio = times["topk"].median / times[mode].median
+        report.figure(case, f"{mode}: speed-up over topk that allocates", ratio)
     floor = fastest(times, "copy")
     report.figure(
         case, "discard: time over a copy", discard / floor, "x", None if gpu else at_most(3)

@@ -1,0 +1,128 @@
+"""Each comparison at its small size. Figures are checked against times, never against a clock."""
+
+import sys
+
+import pytest
+import torch
+
+import replaycompact as rc
+from benchmarks import compaction, lane_shapes, memory, nstep, replay_step, scaling, startup
+from benchmarks.harness import Report
+from benchmarks.workloads.lanes import Lanes
+from benchmarks.workloads.steps import Workload
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def report(request):
+    return Report("test", request.param, small=True)
+
+
+def cases(report):
+    """Each case's medians and figures."""
+    return [
+        (
+            {name: timing.median for name, timing in report.timings.get(case, {}).items()},
+            {name: figure.value for name, figure in figures.items()},
+        )
+        for case, figures in report.figures.items()
+    ]
+
+
+def test_compaction_is_held_against_the_faster_baseline(report):
+    compaction.headline(report)
+    compaction.bandwidth(report)
+    (times, figures), (large_times, large_figures) = cases(report)
+    topk = min(times["topk"], times["topk, preallocated"])
+    for mode in ("discard", "tail"):
+        assert figures[f"{mode}: speed-up over the faster topk"] == topk / times[mode]
+    discard = large_times.pop("discard")
+    share = 100 * min(large_times.values()) / discard
+    assert large_figures["discard: share of copy bandwidth"] == share
+
+
+def test_both_lane_shapes_are_reported(report):
+    lane_shapes.run(report)
+    for rows, (times, figures) in zip([64 * 16, 10_000], cases(report), strict=True):
+        assert figures["rate"] == pytest.approx(rows / times["discard"] / 1e6)
+
+
+def test_scaling_compacts_ten_times_the_rows(report, monkeypatch):
+    shapes, compact_ = set(), rc.compact_
+
+    def spy(fields, scores, *args, **options):
+        shapes.add(tuple(scores.shape))
+        compact_(fields, scores, *args, **options)
+
+    monkeypatch.setattr(rc, "compact_", spy)
+    scaling.run(report)
+    assert shapes == {(2, 256), (20, 256), (2, 2560)}
+    [(times, figures)] = cases(report)
+    assert figures["10x the envs: time over base"] == times["10x the envs"] / times["base"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_the_memory_check_passes_compaction_and_fails_one_that_stages_rows(report, monkeypatch):
+    compact = Lanes.compact
+
+    def staging_in_tail_mode(lanes, evicted):
+        if evicted == "tail":
+            lanes.fields[0].clone()
+        compact(lanes, evicted)
+
+    monkeypatch.setattr(Lanes, "compact", staging_in_tail_mode)
+    memory.run(report)
+    [(_, figures)] = cases(report)
+    assert figures["discard: share of the data"] < 1 < figures["tail: share of the data"]
+
+
+def test_startup_reaches_a_sample_in_a_new_process(report):
+    startup.run(report)
+    [(times, figures)] = cases(report)
+    assert figures["first sample after import torch"] == times["new process"] > 0
+
+
+def test_the_replay_step_counts_compactions_either_way(report):
+    replay_step.run(report)
+    (times, rare), (_, frequent), *_ = cases(report)
+    assert rare["compactions, added pro rata, every"] == 4096 / 4
+    assert frequent["compactions, timed with the steps, every"] == 4096 / 64 / 4
+    if report.on_gpu:
+        assert rare["speed-up over plain torch"] == times["PlainTorch"] / times["ours"]
+    elif not report.skipped:
+        faster = min(times["Cpprb"], times["TorchRL"])
+        assert rare["speed-up over the faster peer"] == faster / times["ours"]
+
+
+def test_the_replay_step_goes_on_without_its_peers(monkeypatch):
+    for module in ("cpprb", "torchrl", "stable_baselines3"):
+        monkeypatch.setitem(sys.modules, module, None)
+    report = Report("test", small=True)
+    replay_step.run(report)
+    assert set(report.skipped) == {"cpprb", "torchrl", "stable_baselines3"}
+    assert [list(times) for times, _ in cases(report)] == [["ours"]] * 4
+
+
+def test_one_period_of_steps_holds_one_compaction():
+    ours = replay_step.Ours(Workload(1000, 7, 16, 5, 2, CPU))
+    before, size = ours.buffer.stats()["compactions"], len(ours.buffer)
+    for _ in range(3 * ours.period):
+        ours.step()
+    assert (ours.buffer.stats()["compactions"], len(ours.buffer)) == (before + 3, size)
+
+
+def test_nstep_adds_end_episodes_and_never_compact(report):
+    buffer = rc.ReplayBuffer(4096, num_envs=32, n_step=8)
+    contender = nstep.adding(buffer, Workload(4096, 32, 0, 5, 2, CPU))
+    for _ in range(3):
+        contender.setup()
+        before = buffer.stats()["compactions"]
+        for _ in range(contender.calls):
+            contender.run()
+        assert buffer.stats()["compactions"] == before
+    assert 0 < buffer.contents().terminated.float().mean() < 0.2
+
+    nstep.run(report)
+    for times, figures in cases(report):
+        assert figures["n = 3: time over a plain add"] == times["n = 3"] / times["n = 1"]
