@@ -1,6 +1,7 @@
 """One launch that moves the raw bytes of every field."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import triton.language as tl
 
@@ -11,16 +12,13 @@ from .rows import ROWS, copy_rows, stripes_for
 
 def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
     places = tuple([hide(*span[:3]) for span in spans])
-    shapes = tuple(
-        [
-            (span.row_bytes, span.alignment, both_ways, span.run, span.inner)
-            for span, both_ways in zip(spans, exchange, strict=True)
-        ]
-    )
+    shapes = tuple([(s.row_bytes, s.alignment, e) for s, e in zip(spans, exchange, strict=True)])
+    # Triton 3.6 can index no deeper tuple, and can pass none of these on but the whole.
+    runs = tuple([(span.run, *chain(*span.inner)) for span in spans])
     tiles = cdiv(plan.envs * plan.most, ROWS)
     grid = tiles, stripes_for(tiles, max(shapes)[0])
-    sizes = plan.envs, plan.pitch, plan.most
-    launch(_move, grid, plan.pairs.device, plan.pairs, plan.counts, *sizes, places, shapes, ROWS)
+    pairs = plan.pairs, plan.counts, plan.envs, plan.pitch, plan.most
+    launch(_move, grid, plan.pairs.device, *pairs, places, shapes, runs, ROWS)
 
 
 @kernel
@@ -32,6 +30,7 @@ def _move(
     most: tl.int64,
     places: tl.tuple,
     SHAPES: tl.constexpr,
+    RUNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     # Tiles run across lanes, so lanes of a few slots fill them as well as long ones do.
@@ -44,7 +43,5 @@ def _move(
         for f in tl.static_range(len(SHAPES)):
             lane = reveal(places[f][0]) + env * reveal(places[f][1])
             stride = reveal(places[f][2])
-            copy_rows(
-                lane + hole * stride, lane + mover * stride, live,
-                SHAPES[f][0], SHAPES[f][1], SHAPES[f][2], SHAPES[f][3], SHAPES[f][4],
-            )  # fmt: skip
+            to, source = lane + hole * stride, lane + mover * stride
+            copy_rows(to, source, live, SHAPES[f][0], SHAPES[f][1], SHAPES[f][2], RUNS, f)

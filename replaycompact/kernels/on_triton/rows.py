@@ -7,6 +7,7 @@ from .launch import cdiv
 
 ROWS = 32  # to a program
 _TILE = tl.constexpr(256)  # bytes of each row at a time: 16 lanes of 128 bits
+_WHOLE = tl.constexpr(((0,),))
 
 
 def stripes_for(tiles: int, widest: int) -> int:
@@ -27,12 +28,12 @@ def copy_rows(
     BYTES: tl.constexpr,
     ALIGN: tl.constexpr,
     EXCHANGE: tl.constexpr = False,
-    RUN: tl.constexpr = 0,
-    INNER: tl.constexpr = (),
+    RUNS: tl.constexpr = _WHOLE,
+    F: tl.constexpr = 0,
 ) -> None:
     """Copy rows of `BYTES` between two vectors of addresses, all multiples of `ALIGN`.
 
-    Grid axis 1 stripes the rows. With `INNER`, a row is strided as `Span` describes.
+    Grid axis 1 stripes the rows. `RUNS[F]` is a strided row's `Span.run` and then its `Span.inner`.
     """
     SIZE: tl.constexpr = 4 if ALIGN >= 4 else ALIGN
     WORD: tl.constexpr = unsigned(SIZE)
@@ -46,11 +47,11 @@ def copy_rows(
         word = tl.multiple_of(start + tl.arange(0, WIDTH), WIDTH)
         mask = live[:, None] & (word < WORDS)[None, :]
         offset = word
-        if len(INNER) > 0:
-            offset, rest = word % (RUN // SIZE), word // (RUN // SIZE)
-            for axis in tl.static_range(len(INNER)):
-                offset += rest % INNER[axis][0] * (INNER[axis][1] // SIZE)
-                rest //= INNER[axis][0]
+        if len(RUNS[F]) > 1:
+            offset, rest = word % (RUNS[F][0] // SIZE), word // (RUNS[F][0] // SIZE)
+            for axis in tl.static_range(1, len(RUNS[F]), 2):
+                offset += rest % RUNS[F][axis] * (RUNS[F][axis + 1] // SIZE)
+                rest //= RUNS[F][axis]
             offset = tl.max_contiguous(tl.multiple_of(offset, VECTOR), VECTOR)
         moved = tl.load(b + offset[None, :], mask)
         if EXCHANGE:
