@@ -8,6 +8,7 @@ import math
 import os
 import zipfile
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -34,6 +35,13 @@ MANIFEST = "manifest.json"
 MEMBER_BYTES = 64_000_000
 QUIET_SECONDS = 2.0
 _REMEDY = "Pass a file that save() wrote."
+_CODES = {
+    torch.uint8: "U8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
 
 
 def write(file: BinaryIO, snapshot: Snapshot) -> None:
@@ -49,8 +57,18 @@ def write(file: BinaryIO, snapshot: Snapshot) -> None:
             size = PART_BYTES // array.dtype.itemsize
             chunks = (chunk for part in array.parts for chunk in part.split(size) if len(chunk))
             for number, chunk in enumerate(chunks):
-                archive.writestr(_member(name, number), safetensors.torch.save({name: chunk.cpu()}))
+                with archive.open(_member(name, number), "w") as member:
+                    member.write(_preamble(name, chunk))
+                    member.write(chunk.cpu().view(torch.uint8).numpy().data)
                 progress.update(chunk.nbytes)
+
+
+def _preamble(name: str, chunk: Tensor) -> bytes:
+    """A lone tensor's safetensors header. The library's own writer is slower than a disk."""
+    entry = {"dtype": _CODES[chunk.dtype], "shape": [len(chunk)], "data_offsets": [0, chunk.nbytes]}
+    text = json.dumps({name: entry}).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 @contextmanager
@@ -69,13 +87,14 @@ def read(path: PathLike) -> Iterator[Snapshot]:
             manifest = json.loads(text)
         check_header(origin, manifest, _REMEDY)
         size = os.fstat(file.fileno()).st_size
-        with _progress("Loading", size) as progress:
+        with _progress("Loading", size) as progress, ThreadPoolExecutor(1) as pool:
             with parsing(origin):
                 settings, arrays = dict(manifest["settings"]), {}
                 for name, entry in manifest["arrays"].items():
                     dtype = dtype_named(entry["dtype"])
                     shape = tuple(whole(f"an axis of {name!r}", n, 0) for n in entry["shape"])
-                    parts = _chunks(archive, origin, name, dtype, math.prod(shape), progress)
+                    members = _members(archive, origin, name, pool)
+                    parts = _chunks(members, origin, name, dtype, math.prod(shape), progress)
                     arrays[name] = Array(dtype, shape, parts)
             if (total := sum(array.nbytes for array in arrays.values())) > size:
                 raise damaged(origin, f"it lists {total:,} bytes of arrays, but has {size:,}")
@@ -92,14 +111,27 @@ def _opened(file: BinaryIO, origin: str) -> zipfile.ZipFile:
         raise damaged(origin, "it is truncated, or the index at its end is altered") from error
 
 
-def _chunks(
-    archive: zipfile.ZipFile, origin: str, name: str, dtype: torch.dtype, count: int, progress: Any
-) -> Iterator[Tensor]:
+def _members(
+    archive: zipfile.ZipFile, origin: str, name: str, pool: Executor
+) -> Iterator[tuple[str, bytes]]:
+    """An array's members. The next is read and checksummed while this one is copied into place."""
+    coming = pool.submit(_bytes_of, archive, _member(name, 0), origin)
     for number in itertools.count():
-        if not count:
-            return
-        member = _member(name, number)
-        data = _bytes_of(archive, member, origin)
+        # The one past the last is missing, which raises only if it is asked for.
+        due, coming = coming, pool.submit(_bytes_of, archive, _member(name, number + 1), origin)
+        yield _member(name, number), due.result()
+
+
+def _chunks(
+    members: Iterator[tuple[str, bytes]],
+    origin: str,
+    name: str,
+    dtype: torch.dtype,
+    count: int,
+    progress: tqdm[Any],
+) -> Iterator[Tensor]:
+    while count:
+        member, data = next(members)
         try:
             chunk = safetensors.torch.load(data)[name]
         except (safetensors.SafetensorError, KeyError) as error:
@@ -138,5 +170,6 @@ def _progress(verb: str, total: int) -> tqdm[Any]:
         unit="B",
         unit_scale=True,
         delay=QUIET_SECONDS,
+        mininterval=QUIET_SECONDS / 4,
         leave=False,
     )

@@ -43,23 +43,28 @@ def blocks(state: State) -> Iterator[slice | Tensor]:
 
 def gathered(state: State, table: Tensor, count: int) -> Array:
     def parts() -> Iterator[Tensor]:
-        for block in blocks(state):
-            if isinstance(block, slice):
-                yield table[block].view(-1)
-            else:
-                yield from (table.index_select(0, at).view(-1) for at in _split(block, table))
+        for rows, positions in _pieces(state, table):
+            if positions is not None:
+                torch.index_select(table, 0, positions, out=rows)
+            yield rows.view(-1)
 
     return Array(table.dtype, (count, *table.shape[1:]), parts())
 
 
 def scatter(state: State, table: Tensor, stream: Stream) -> None:
+    for rows, positions in _pieces(state, table):
+        stream.fill(rows)
+        if positions is not None:
+            table.index_copy_(0, positions, rows)
+
+
+def _pieces(state: State, table: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Runs of live rows as views, and for scattered ones, a stage and their positions."""
+    stage = table.new_empty(
+        min(max(1, PART_BYTES // table[0].nbytes), len(table)), *table.shape[1:]
+    )
     for block in blocks(state):
         if isinstance(block, slice):
-            stream.fill(table[block])
+            yield table[block], None
         else:
-            for at in _split(block, table):
-                table.index_copy_(0, at, stream.fill(table.new_empty(len(at), *table.shape[1:])))
-
-
-def _split(positions: Tensor, table: Tensor) -> tuple[Tensor, ...]:
-    return positions.split(max(1, PART_BYTES // table[0].nbytes))
+            yield from ((stage[: len(at)], at) for at in block.split(len(stage)))

@@ -19,7 +19,7 @@ PART_BYTES = 1 << 22
 class Array(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
-    parts: Iterator[Tensor]  # flat and in order; they may be views of a live store
+    parts: Iterator[Tensor]  # flat and in order, each valid only until the next is taken
 
     @classmethod
     def of(cls, tensor: Tensor) -> Array:
@@ -42,7 +42,11 @@ class Stream:
             if not len(self._rest):
                 self._rest = next(self._parts)
             count = min(len(left), len(self._rest))
-            left[:count].copy_(self._rest[:count])
+            if left.is_cpu and self._rest.is_cpu:
+                # torch's copy spins its whole pool, and starves the thread that reads ahead.
+                left.numpy()[:count] = self._rest.numpy()[:count]
+            else:
+                left[:count].copy_(self._rest[:count])
             left, self._rest = left[count:], self._rest[count:]
         return out
 

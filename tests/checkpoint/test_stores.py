@@ -1,0 +1,40 @@
+"""A bare row store, with fields that are no transition."""
+
+import pytest
+import torch
+
+import replaycompact as rc
+from replaycompact import checkpoint
+from replaycompact.kernels.state import Write
+from replaycompact.store.layout import Field, Layout
+from replaycompact.store.rows import RowStore
+from tests.checkpoint.runs import assert_same
+
+
+def blank(backend):
+    return RowStore(8, 2, backend.device, rc.Proportional(), rc.KeepTop(), 0, backend.name)
+
+
+def write(store, steps):
+    for step in steps:
+        values = {"z": torch.full((2, 3), step + 1j), "id": {4: torch.tensor([step, -step])}}
+        if store.layout is None:
+            store.define(Layout({name: Field.like(name, v, 1) for name, v in values.items()}))
+        errors = torch.tensor([step % 3, step % 4], dtype=torch.float32, device=store.device)
+        store.write(Write(store.layout.sources(values, (2,), store.device), None, errors))
+    return [(columns, key, store.errors(key)) for columns, key in store.read(None)]
+
+
+def test_a_store_resumes_from_a_file_and_from_a_state_dict(fast_backend, tmp_path):
+    store, taker = blank(fast_backend), blank(fast_backend)
+    write(store, range(9))
+    checkpoint.save_store(store, tmp_path / "rows.zip")
+    state, lock = checkpoint.store_state(store), taker.lock
+    checkpoint.load_store_state(taker, state)
+    assert taker.lock is lock
+    expected = write(store, range(9, 15))
+    loaded = checkpoint.load_store(tmp_path / "rows.zip")
+    for twin in (loaded, checkpoint.store_from_state(state), taker):
+        assert_same(write(twin, range(9, 15)), expected)
+    with pytest.raises(ValueError, match="not a ReplayBuffer"):
+        rc.ReplayBuffer.load(tmp_path / "rows.zip")
