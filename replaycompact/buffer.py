@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ from .store.layout import Layout
 from .store.resize import resize
 from .store.rows import RowStore
 from .store.stats import stats
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class ReplayBuffer:
@@ -299,6 +302,12 @@ class ReplayBuffer:
     def stats(self) -> dict[str, float]:
         """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
         return stats(self._store)
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Draw the rows' age against their priority, on `ax` or a new figure. Needs matplotlib."""
+        from .plot import plot
+
+        return plot(self._store, ax)
 
     def save(self, path: PathLike) -> None:
         """Write everything to one file. It replaces `path` only once it is whole and on disk.
