@@ -34,12 +34,13 @@ class _Reading:
 
 
 def _slots(buffer: Any) -> int:
-    return (buffer.store.capacity if "store" in vars(buffer) else buffer._capacity) // buffer.n_envs
+    made = "_writer" in vars(buffer)
+    return (buffer._current.capacity if made else buffer._capacity) // buffer.n_envs
 
 
 def _array(field: Callable[[Batch], Any], space: int | None = None) -> _Reading:
     return _Reading(
-        lambda b: stock.array_of(b.store, field, None if space is None else b._spaces[space])
+        lambda b: stock.array_of(b._current, field, None if space is None else b._spaces[space])
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Self
 
+import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -88,7 +89,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         )
 
         self._spaces = steps.stored_spaces(observation_space, action_space)
-        self._options = {
+        self._options: dict[str, Any] = {
             "num_envs": self.n_envs,
             "priority": options.policy("priority", priority),
             "retention": options.policy("retention", retention),
@@ -99,8 +100,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         } | ({} if gamma is None else {"gamma": gamma})
         # A store of one slot a lane checks the options now, and shows what a row weighs.
         self._row_bytes = stock.row_bytes(buffer_for(*self._spaces, self.n_envs, **self._options))
-        self._last_next_obs: np.ndarray | None = None
-        self._largest_reward = 0.0
+        self._history = steps.History()
+        self._feedback: tracing.Feedback | None = None
         self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -112,23 +113,35 @@ class PrioritizedReplayBuffer(StockAttributes):
     def from_sb3(cls, buffer: buffers.ReplayBuffer, **kwargs: Any) -> Self:
         """A copy of a stock buffer's transitions, with its settings unless `kwargs` differ."""
         new = cls(**stock.settings_of(buffer) | kwargs)
-        for stretch in stock.stretches(buffer):
-            obs, next_obs, action, reward, done, timeout = stretch
+        for obs, next_obs, action, reward, done, timeout in stock.stretches(buffer):
             if new.n_steps == 1:
                 timeout = (timeout > 0) & new.handle_timeout_termination
                 rows = obs, action, reward, next_obs, (done > 0) & ~timeout, timeout
                 *by_env, truncated = tree_map(lambda array: array.swapaxes(0, 1), rows)
-                new.store.extend(*by_env, truncated=truncated)
+                new._current.extend(*by_env, truncated=truncated)
                 continue
+            # Step by step, since that is where a jump between episodes is noticed.
             for step in range(len(reward)):
                 infos = [{"TimeLimit.truncated": flag} for flag in timeout[step]]
-                new.add(*stock.pick(stretch[:-1], step), infos)
-        new.store.end_episodes()
+                before, after = stock.pick((obs, next_obs), step)
+                new.add(before, after, action[step], reward[step], done[step], infos)
+        new._current.end_episodes()
         return new
 
-    @cached_property
+    @property
     def store(self) -> ReplayBuffer:
         """The rows. They are allocated at first use, so a model loaded to predict holds none."""
+        # The caller may keep it and look at any time, so from now on no step waits in the writer.
+        self._writer.limit = 1
+        return self._current
+
+    @property
+    def _current(self) -> ReplayBuffer:
+        """The store, up to date, for use at once."""
+        return self._writer.flushed()
+
+    @cached_property
+    def _writer(self) -> steps.Writer:
         # By now the networks have their memory, and a loaded buffer knows its new agent's device.
         device = self.storage_device
         if device == "auto":
@@ -139,7 +152,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         if self._saved is not None:
             store.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))
             self._saved = None
-        return store
+        return steps.Writer(store, *self._spaces, self._history)
 
     @property
     def n_steps(self) -> int:
@@ -158,46 +171,27 @@ class PrioritizedReplayBuffer(StockAttributes):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        envs, (obs_space, action_space) = self.n_envs, self._spaces
-        reward = np.asarray(reward, np.float32).reshape(-1)
-        if len(reward) != envs:
+        if len(infos) != self.n_envs:
             raise ValueError(
-                f"This step has {len(reward)} envs, but the buffer was made for n_envs={envs}, "
-                f"each with a lane of its own. Give the agent {envs} envs, or a new buffer."
+                f"This step has {len(infos)} envs, but the buffer was made for n_envs="
+                f"{self.n_envs}, each with a lane of its own. Give the agent that many envs, or a "
+                "new buffer."
             )
-        obs, next_obs = steps.observations(obs_space, obs), steps.observations(obs_space, next_obs)
-        action = np.asarray(action, action_space.dtype).reshape(envs, -1)
-        terminated, truncated = np.asarray(done, bool).reshape(-1), None
-        if self.handle_timeout_termination:
-            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
-            if any(timeouts):
-                truncated = np.array(timeouts)
-                terminated = terminated & ~truncated
-        if self._n_steps > 1:
-            self._end_abandoned_episodes(steps.raw(obs))
-        self.store.add(obs, action, reward, next_obs, terminated, truncated=truncated)
-        if self._n_steps > 1:
-            self._last_next_obs = steps.raw(next_obs)
-            self._largest_reward = max(self._largest_reward, float(abs(reward).max()))
-
-    def _end_abandoned_episodes(self, obs: np.ndarray) -> None:
-        """SB3 resets its envs for a new `learn()` and tells no buffer, but the jump shows."""
-        last = self._last_next_obs
-        if last is not None and last.shape == obs.shape and (jumped := (last != obs).any(1)).any():
-            self.store.end_episodes(jumped)
+        timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
+        timed_out = self.handle_timeout_termination and any(timeouts)
+        self._writer.add(obs, action, reward, next_obs, done, timeouts if timed_out else None)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """SB3's samples, drawn by priority, with `keys` and `weights` as further attributes."""
-        store = self.store
-        if self._n_steps > 1 and self._last_next_obs is not None and not len(store):
+        store = self._current
+        if self._n_steps > 1 and not len(store):
             # An agent may train before any return is whole. SB3 also serves shorter ones then.
             store.end_episodes()
         batch = self._served(store.sample(batch_size), env)
         rewards = batch.reward.unsqueeze(1)
         if self.auto_priorities:
-            weights = batch.weight if store.beta else None
-            report = partial(self.update_priorities, batch.key)
-            rewards = tracing.trace(rewards, tracing.Feedback(len(batch), weights, report))
+            self._feedback = tracing.Feedback(batch.weight, partial(self._update, batch.key))
+            rewards = tracing.trace(rewards, self._feedback)
         drawn = samples.samples_of(batch, rewards, discounts=self._n_steps > 1)
         if not self.auto_priorities:
             drawn._weights = batch.weight
@@ -207,29 +201,38 @@ class PrioritizedReplayBuffer(StockAttributes):
         return drawn
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
-        """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`."""
-        self.store.update_priorities(keys, td_error)
+        """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`.
+
+        They take the place of the automatic ones for the latest batch.
+        """
+        self._update(keys, td_error)
+        if self._feedback is not None:
+            self._feedback.report = None
+
+    def _update(self, keys: Any, td_error: Any) -> None:
+        self._current.update_priorities(keys, td_error)
         self._unanswered = 0
 
     def size(self) -> int:
         """The rows in the shortest lane: as in SB3, steps and not transitions."""
-        if "store" not in vars(self) and self._saved is None:
+        if "_writer" not in vars(self) and self._saved is None:
             return 0
-        return int(stock.lengths(self.store).min())
+        return int(stock.lengths(self._current).min())
 
     def reset(self) -> None:
         """Forget every transition. Keys that are still held never reach a later row."""
-        self.store.end_episodes()
-        self.store.compact(0)
-        self._last_next_obs, self._largest_reward = None, 0.0
+        store = self._current
+        store.end_episodes()
+        store.compact(0)
+        self._history.largest_reward = 0.0
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         """The rows at these places in the arrays, each from a random env. It copies every row."""
-        lengths = stock.lengths(self.store)
+        lengths = stock.lengths(self._current)
         if not np.all((batch_inds >= 0) & (batch_inds < lengths.min())):
             raise IndexError(f"batch_inds is {batch_inds}. Pass indices below {lengths.min()}.")
         starts = (lengths.cumsum() - lengths)[np.random.randint(self.n_envs, size=len(batch_inds))]
-        batch = self._served(stock.pick(self.store.contents(), starts + batch_inds), env)
+        batch = self._served(stock.pick(self._current.contents(), starts + batch_inds), env)
         return samples.samples_of(batch, batch.reward.unsqueeze(1), discounts=self._n_steps > 1)
 
     def _served(self, batch: Batch, env: VecNormalize | None) -> Batch:
@@ -241,7 +244,7 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     def _clips(self, env: VecNormalize) -> bool:
         """SB3 clips each reward and then sums. Scaling the sum is the same until one is clipped."""
-        largest = self._largest_reward / samples.reward_scale(env)
+        largest = self._history.largest_reward / samples.reward_scale(env)
         clips = env.norm_reward and largest > env.clip_reward
         if clips and not self._warned_clipping:
             self._warned_clipping = True
@@ -256,7 +259,7 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     def _warn_unanswered(self) -> None:
         self._warned_unanswered = True
-        priority, retention = self.store.priority, self.store.retention
+        priority, retention = self._options["priority"], self._options["retention"]
         if isinstance(priority, Uniform) and isinstance(retention, KeepNewest | KeepRandom):
             return
         cause = "auto_priorities is False."
@@ -273,9 +276,14 @@ class PrioritizedReplayBuffer(StockAttributes):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self))
-        if (store := state.pop("store", None)) is not None:
+        # Pickle cannot name a user's policy class that came back from model.load.
+        state = vars(self) | {"_feedback": None, "_options": cloudpickle.dumps(self._options)}
+        if (writer := state.pop("_writer", None)) is not None:
+            store = writer.flushed()
             # Pickle writes arrays without the copy that it makes of tensors.
             state["_saved"] = tree_map_only(Tensor, Tensor.numpy, store.state_dict())
             state["_capacity"] = store.capacity
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _options=cloudpickle.loads(state["_options"]))

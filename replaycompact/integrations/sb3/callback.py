@@ -56,14 +56,14 @@ class PrioritizedReplayCallback(BaseCallback):
                 "gamma to the agent and in replay_buffer_kwargs."
             )
         if self.locals.get("reset_num_timesteps"):
-            buffer.store.end_episodes()
+            buffer._current.end_episodes()
         self._next_log = 0
 
     def _on_step(self) -> bool:
         return True
 
     def _on_rollout_end(self) -> None:
-        store = self._buffer.store
+        store = self._buffer._current
         if self.final_beta is not None and isinstance(store.priority, Proportional):
             # Steps of a thousandth spare most rollouts a write to the store's device.
             done = min(round(1 - self.model._current_progress_remaining, 3), 1)
@@ -78,5 +78,5 @@ class PrioritizedReplayCallback(BaseCallback):
 
     def _log(self) -> None:
         self._next_log = self.num_timesteps + self.log_every
-        for name, value in self._buffer.store.stats().items():
+        for name, value in self._buffer._current.stats().items():
             self.logger.record(f"replay/{name}", value)

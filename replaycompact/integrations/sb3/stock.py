@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from torch.utils._pytree import tree_leaves, tree_map
@@ -25,14 +26,19 @@ def row_bytes(store: ReplayBuffer) -> int:
     return store._store.state.row_bytes
 
 
+def zeros(lead: tuple[int, int], space: Any) -> Any:
+    """Arrays for a Box or a Dict of them, or with no space, for one float32 each."""
+    if space is None:
+        return np.zeros(lead, np.float32)
+    if isinstance(space, spaces.Dict):
+        return {key: zeros(lead, part) for key, part in space.items()}
+    return np.zeros(lead + space.shape, space.dtype)
+
+
 def array_of(store: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> Any:
     """A copy of one field, oldest first in each lane and then zeros, that refuses writes."""
     lead, filled = (store.capacity // store.num_envs, store.num_envs), lengths(store)
-    if space is None:
-        arrays = np.zeros(lead, np.float32)
-    else:
-        parts = dict(getattr(space, "spaces", {})) or space
-        arrays = tree_map(lambda box: np.zeros(lead + box.shape, box.dtype), parts)
+    arrays = zeros(lead, space)
     envs, slots = np.nonzero(np.arange(lead[0]) < filled[:, None])
     start = 0
     for batch in store.chunks(max(1, _CHUNK_BYTES // row_bytes(store))):

@@ -8,14 +8,14 @@ So the rewards go out as a tensor subclass, which torch consults about each oper
    error is never credited to the wrong row.
 3. A target that meets a prediction, in a loss or a subtraction, gives the TD error. The result is
    an ordinary tensor with its usual value.
-4. When that loss is backpropagated, the error is reported and each row's gradient is scaled by
-   its weight. Nothing else is, not even another use of the same prediction.
+4. The gradient that flows back from it is scaled, row by row, by the weights. Nothing else is: not
+   the actor's loss, nor another use of the same prediction.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -29,64 +29,62 @@ def _functions(names: str) -> frozenset[Any]:
     return frozenset(getattr(o, s) for o in (torch, Tensor) for s in spellings if hasattr(o, s))
 
 
-_COMPARE = {F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss, torch.sub, torch.subtract}
-_COMPARE |= {Tensor.sub, Tensor.subtract, Tensor.__sub__, Tensor.__rsub__}
+_LOSSES = {F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss}
+_COMPARE = _LOSSES | {torch.sub, Tensor.sub, Tensor.__sub__, Tensor.__rsub__}
 _BOOTSTRAP = _functions("add addcmul where")
-_KEEP_ROWS = _BOOTSTRAP | _functions(
-    "sub mul div truediv neg clamp clip minimum maximum detach clone contiguous to float double "
-    "type_as view view_as reshape flatten squeeze unsqueeze expand expand_as"
+_ARITHMETIC = _BOOTSTRAP | _functions("sub mul div truediv neg clamp clip minimum maximum")
+# These take their values from the first argument alone, and at most a form from the others.
+_RECAST = _functions(
+    "detach clone contiguous to float double type_as view view_as reshape flatten squeeze "
+    "unsqueeze expand expand_as"
 )
 
 
 class Feedback:
-    """What one batch's losses need, and where their errors go.
+    """One batch's `[batch]` weights, and where its errors go: to `report`, unless that is None."""
 
-    Args:
-        weights: `[batch]`, or None if all are 1.
-        report: Takes `[batch]` errors, again after each critic, as the mean over those so far.
-    """
+    def __init__(self, weights: Tensor, report: Callable[[Tensor], None] | None) -> None:
+        self.rows, self.report, self._weights = weights.shape[0], report, weights
+        self._errors: list[Tensor] = []
 
-    def __init__(self, rows: int, weights: Tensor | None, report: Callable[[Tensor], None]):
-        self.rows, self._weights, self._report = rows, weights, report
-        self._total: Tensor | None = None
-        self._critics = 0
-
-    def watch(self, prediction: Tensor, target: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        """Stand-ins for both, whose gradients are weighted along `axis`, the prediction's rows."""
-        # Computed now, since the optimizer may have run on another loss before this one's turn.
-        errors = _magnitudes(prediction.detach(), target.detach(), axis)
-
-        def on_backward(gradient: Tensor) -> Tensor:
-            self._record(errors)
-            return self._weighted(gradient, axis)
-
-        prediction = prediction.view_as(prediction)
-        prediction.register_hook(on_backward)
+    def compare(
+        self, prediction: Tensor, target: Tensor, axis: int, in_loss: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Note their error, and return them weighted. The prediction's rows lie along `axis`."""
+        value = prediction.detach()
+        errors = _errors(value, target.detach() if target.requires_grad else target, axis)
+        prediction = self._weighted(prediction, value, axis)
         if target.requires_grad:
-            target = target.view_as(target)
-            target.register_hook(lambda gradient: self._weighted(gradient, 0))
+            target = self._weighted(target, target.detach(), 0)
+        if in_loss:
+            self._record(errors)
+        else:
+            # A subtraction may be only a step towards the target, so it counts once it is trained.
+            prediction.register_hook(lambda _: self._record(errors))
         return prediction, target
 
-    def _weighted(self, gradient: Tensor, axis: int) -> Tensor:
-        if self._weights is None:
-            return gradient
-        weighted = gradient * self._weights.view(-1, *[1] * (gradient.ndim - axis - 1))
-        return weighted if weighted.dtype is gradient.dtype else weighted.to(gradient.dtype)
+    def _weighted(self, tensor: Tensor, value: Tensor, axis: int) -> Tensor:
+        """value + weight * (tensor - value): the same numbers, with a scaled gradient."""
+        weights = self._weights.view(-1, *[1] * (tensor.ndim - axis - 1))
+        if weights.dtype is not tensor.dtype:
+            weights = weights.to(tensor.dtype)
+        return torch.lerp(value, tensor, weights)
 
     def _record(self, errors: Tensor) -> None:
-        critics = errors.shape[1]
-        total = errors if critics == 1 else errors.sum(1, keepdim=True)
-        self._total = total = total if self._total is None else self._total + total
-        self._critics += critics
-        self._report(total if self._critics == 1 else total / self._critics)
+        """Nothing says which critic is the last, so each one reports the mean of those so far."""
+        self._errors.append(errors)
+        if len(self._errors) > 1 or errors.shape[1] > 1:
+            errors = torch.cat(self._errors, 1).abs_().mean(1)
+        if self.report is not None:
+            self.report(errors)
 
 
-def _magnitudes(prediction: Tensor, target: Tensor, axis: int) -> Tensor:
-    """|TD error| as `[batch, critics]`."""
+def _errors(prediction: Tensor, target: Tensor, axis: int) -> Tensor:
+    """TD errors as `[batch, critics]`."""
     # A quantile loss pairs each predicted quantile with each of the target's, on the last two axes.
     if target.ndim > 2 and any(prediction.shape[i] == 1 < target.shape[i] for i in (-1, -2)):
         prediction, target = prediction.mean((-1, -2)), target.mean((-1, -2))
-    errors = (target - prediction).abs_()
+    errors = target - prediction
     if axis or errors.ndim != 2:
         errors = errors.movedim(axis, 0).reshape(target.shape[0], -1)
     return errors
@@ -103,11 +101,13 @@ class Traced(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if func in _COMPARE and (pair := _watched(*args[:2])) is not None:
+            if func in _COMPARE and (pair := _compared(func, *args[:2])) is not None:
                 return func(*pair, *args[2:], **(kwargs or {}))
             result = func(*args, **(kwargs or {}))
-            if func in _KEEP_ROWS or (func is Tensor.__getitem__ and _takes_all_rows(args[1])):
-                return _passed_on(result, args, func in _BOOTSTRAP)
+            if func in _ARITHMETIC:
+                return _passed_on(result, args, adds=func in _BOOTSTRAP)
+            if func in _RECAST or (func is Tensor.__getitem__ and _takes_all_rows(args[1])):
+                return _passed_on(result, args[:1], adds=False)
             return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -117,13 +117,15 @@ class Traced(Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-def trace(rewards: Tensor, feedback: Feedback) -> Traced:
-    traced = rewards.as_subclass(Traced)
+def trace(fresh: Tensor, feedback: Feedback) -> Traced:
+    """Mark a tensor that nobody else holds, without the new one that `as_subclass` would make."""
+    fresh.__class__ = Traced
+    traced = cast(Traced, fresh)
     traced._feedback = feedback
     return traced
 
 
-def _watched(first: Any = None, second: Any = None) -> tuple[Tensor, Tensor] | None:
+def _compared(func: Any, first: Any = None, second: Any = None) -> tuple[Tensor, Tensor] | None:
     """The two operands' stand-ins, if they are a target and a prediction for the same rows."""
     swapped = type(first) is Traced
     prediction, target = (second, first) if swapped else (first, second)
@@ -135,11 +137,11 @@ def _watched(first: Any = None, second: Any = None) -> tuple[Tensor, Tensor] | N
     axis, rows = prediction.ndim - target.ndim, target._feedback.rows
     if axis < 0 or not prediction.shape[axis] == target.shape[0] == rows:
         return None
-    prediction, target = target._feedback.watch(prediction, target, axis)
+    prediction, target = target._feedback.compare(prediction, target, axis, func in _LOSSES)
     return (target, prediction) if swapped else (prediction, target)
 
 
-def _passed_on(result: Any, args: tuple[Any, ...], adds: bool) -> Any:
+def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool) -> Any:
     sources = [arg for arg in args if type(arg) is Traced]
     if not sources or not isinstance(result, Tensor):
         return result

@@ -1,0 +1,174 @@
+"""Losses that a custom agent might write."""
+
+import copy
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("stable_baselines3")
+
+from gymnasium import spaces
+
+from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
+
+ROWS = 8
+
+
+def make(**options):
+    box = spaces.Box(-99, 99, (1,))
+    options = {"priority": {"alpha": 1, "beta": 1, "eps": 0}, "seed": 0} | options
+    buffer = PrioritizedReplayBuffer(ROWS, box, box, "cpu", **options)
+    for i in range(ROWS):
+        buffer.add([[i]], [[i + 1]], [[0]], [i], [False], [{}])
+    buffer.update_priorities(buffer.store.contents().key, np.arange(ROWS) + 100.0)
+    return buffer
+
+
+def draw(buffer):
+    """Samples, a prediction of zero, and the rows' rewards and weights as plain tensors."""
+    samples = buffer.sample(ROWS)
+    rewards = samples.observations.clone()
+    return (
+        samples,
+        torch.zeros(ROWS, 1, requires_grad=True),
+        rewards,
+        (100 + rewards.min()) / (100 + rewards),
+    )
+
+
+LOSSES = {
+    "mse": lambda q, y: F.mse_loss(q, y),
+    "mse, swapped": lambda q, y: F.mse_loss(y, q),
+    "mse, by keyword": lambda q, y: F.mse_loss(input=q, target=y, reduction="none").sum(),
+    "module": lambda q, y: torch.nn.HuberLoss(delta=2)(q, y.detach().float()),
+    "l1": lambda q, y: F.l1_loss(q, y.clone()),
+    "q - y": lambda q, y: (q - y).square().mean(),
+    "y - q": lambda q, y: (y - q).square().mean(),
+    "torch.sub": lambda q, y: torch.sub(y.clamp(max=99), q).abs().mean(),
+    "flat": lambda q, y: F.mse_loss(q.squeeze(1), y[:, 0]),
+    "shaped like the target": lambda q, y: F.mse_loss(q.flatten().view_as(y), y),
+    "critics last": lambda q, y: F.mse_loss(q.expand(-1, 3), y.expand(-1, 3)),
+    "critics first": lambda q, y: (q.expand(ROWS, ROWS, 1) - y).square().mean(),
+    "two losses": lambda q, y: F.mse_loss(q, y) + F.l1_loss(q, y),
+    "float64": lambda q, y: F.mse_loss(q.double(), y.double()),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_gives_errors_and_takes_weights(name):
+    buffer = make()
+    samples, q, rewards, weights = draw(buffer)
+    loss = LOSSES[name](q, samples.rewards + 0.5 * torch.ones(ROWS, 1))
+    plain = LOSSES[name](q, rewards + 0.5)
+    assert type(loss) is torch.Tensor and loss == plain
+    loss.backward()
+    torch.testing.assert_close(q.grad, weights * torch.autograd.grad(plain, q)[0])
+    torch.testing.assert_close(buffer.store.priorities(samples.keys), rewards[:, 0] + 0.5)
+
+
+def test_critics_that_err_both_ways_do_not_cancel():
+    buffer = make()
+    samples, q, rewards, _ = draw(buffer)
+    target = samples.rewards + torch.zeros(ROWS, 1)
+    for offset in (1, -2, 6):
+        F.mse_loss(q + rewards + offset, target)
+    assert buffer.store.priorities(samples.keys).tolist() == [3] * ROWS
+
+
+def test_a_regularizer_on_the_same_prediction_is_not_weighted():
+    samples, q, rewards, weights = draw(make())
+    (F.mse_loss(q, samples.rewards + torch.zeros(ROWS, 1), reduction="sum") + q.sum()).backward()
+    torch.testing.assert_close(q.grad, 1 - 2 * weights * rewards)
+
+
+def test_a_target_that_is_trained_too_is_weighted_too():
+    samples, q, rewards, weights = draw(make())
+    ahead = torch.zeros(ROWS, 1, requires_grad=True)
+    (samples.rewards + ahead - q).square().sum().backward()
+    torch.testing.assert_close(
+        [q.grad, ahead.grad], [-2 * weights * rewards, 2 * weights * rewards]
+    )
+
+
+NOT_TD = {
+    "a reward model": lambda q, r, y: F.mse_loss(q, r * 2 + 1),
+    "an entropy bonus": lambda q, r, y: (r - q).sum(),
+    "a difference that is not trained": lambda q, r, y: ((y - q).detach() * q).sum(),
+    "shuffled rows": lambda q, r, y: F.mse_loss(q, y[torch.arange(ROWS).flip(0)]),
+    "half of the rows": lambda q, r, y: F.mse_loss(q[:4], y[:4]),
+    "through NumPy": lambda q, r, y: F.mse_loss(q, torch.from_numpy(y.numpy())),
+}
+
+
+@pytest.mark.parametrize("name", NOT_TD)
+def test_other_losses_are_left_alone_and_the_buffer_warns_once(name):
+    buffer = make()
+    with pytest.warns(UserWarning, match="no TD error came back") as caught:
+        for _ in range(40):
+            samples, q, rewards, _ = draw(buffer)
+            NOT_TD[name](q, samples.rewards, samples.rewards + torch.ones(ROWS, 1)).backward()
+    assert len(caught) == 1
+    assert torch.equal(q.grad, torch.autograd.grad(NOT_TD[name](q, rewards, rewards + 1), q)[0])
+    assert buffer.store.stats()["priority_min"] == 100
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [
+        ({"auto_priorities": False}, True),
+        ({"priority": {"kind": "Uniform"}}, True),
+        ({"priority": {"kind": "Uniform"}, "retention": {"kind": "KeepNewest"}}, False),
+    ],
+)
+def test_missing_errors_matter_unless_no_policy_uses_them(options, warns):
+    buffer = make(**options)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(40):
+            buffer.sample(2)
+    assert len(caught) == warns
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_agent_can_do_it_all_itself():
+    buffer = make(auto_priorities=False)
+    for _ in range(40):
+        samples, q, rewards, weights = draw(buffer)
+        assert type(samples.rewards) is torch.Tensor
+        torch.testing.assert_close(samples._replace(discounts=None).weights, weights)
+        F.mse_loss(q, samples.rewards + torch.zeros(ROWS, 1), reduction="sum").backward()
+        assert torch.equal(q.grad, -2 * rewards)
+        buffer.update_priorities(samples.keys, rewards + 100)
+
+
+def test_weights_cannot_be_applied_twice():
+    with pytest.raises(AttributeError, match="apply them twice"):
+        _ = make().sample(2).weights
+
+
+def test_an_agents_own_priorities_win():
+    buffer = make()
+    samples, q, _, _ = draw(buffer)
+    loss = (samples.rewards + torch.ones(ROWS, 1) - q).square().mean()
+    buffer.update_priorities(samples.keys, torch.full((ROWS,), 42.0))
+    loss.backward()
+    assert buffer.store.priorities(samples.keys).tolist() == [42] * ROWS
+
+
+def test_batches_drawn_ahead_keep_their_own_keys():
+    buffer = make()
+    first, second = buffer.sample(2), buffer.sample(2)
+    for samples in (first, second):
+        F.mse_loss(torch.zeros(2, 1, requires_grad=True), samples.rewards + torch.ones(2, 1))
+        assert torch.equal(buffer.store.priorities(samples.keys), samples.observations[:, 0] + 1)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_samples_can_be_copied(clone):
+    samples = make().sample(4)
+    twin = clone(samples)
+    assert torch.equal(twin.rewards, samples.rewards) and torch.equal(twin.keys, samples.keys)
