@@ -1,0 +1,151 @@
+"""The buffer of CleanRL's DQN, C51, SAC, TD3 and DDPG scripts."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from ... import checks
+from ...priority import Priority, Uniform
+from ...retention import KeepNewest, Retention
+from ...spaces import buffer_for
+from ...store.inputs import as_tensor
+from .adapter import Adapter, device_for
+
+
+class ReplayBufferSamples(NamedTuple):
+    observations: Any
+    actions: Tensor  # [batch, action_dim]
+    next_observations: Any
+    dones: Tensor  # float32 [batch, 1], and 0 after a timeout
+    rewards: Tensor  # float32 [batch, 1]
+    weights: Tensor  # float32 [batch], like the scripts' losses
+    indices: Tensor  # int64 [batch], for `update_priorities`
+
+
+class ReplayBuffer(Adapter):
+    """`cleanrl_utils.buffers.ReplayBuffer`: by default a uniform ring on the host, as that is.
+
+    Args:
+        buffer_size: Rows of all envs together.
+        device: Where samples are served.
+        optimize_memory_usage: Accepted with a warning. Rows stand alone, so each has `next_obs`.
+        handle_timeout_termination: Read `"TimeLimit.truncated"` from `infos`.
+        priority, retention, seed: As for `rc.ReplayBuffer`.
+        storage_device: Where the rows are kept.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        priority: Priority | None = None,
+        retention: Retention | None = None,
+        storage_device: torch.device | str = "cpu",
+        seed: int | None = None,
+    ) -> None:
+        self.n_envs = checks.integer("n_envs", n_envs, 1)
+        self.buffer_size = max(checks.integer("buffer_size", buffer_size, 1) // self.n_envs, 1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.handle_timeout_termination = handle_timeout_termination
+        if action_space.shape is None:
+            raise TypeError(
+                f"action_space is {action_space!r}. Pass a Box, Discrete, MultiDiscrete or "
+                "MultiBinary, or use rc.ReplayBuffer, which takes nested actions."
+            )
+        if optimize_memory_usage:
+            warnings.warn(
+                "optimize_memory_usage is True, but every row keeps its own next_obs, so "
+                "observations take twice the memory of CleanRL's. Lower buffer_size if need be.",
+                stacklevel=2,
+            )
+        if action_space.dtype == np.float64:
+            action_space = spaces.Box(-np.inf, np.inf, action_space.shape, np.float32)
+        buffer = buffer_for(
+            observation_space,
+            action_space,
+            self.buffer_size * self.n_envs,
+            num_envs=self.n_envs,
+            device=storage_device,
+            sample_device=device_for(device),
+            priority=Uniform() if priority is None else priority,
+            retention=KeepNewest() if retention is None else retention,
+            seed=seed,
+        )
+        super().__init__(buffer)
+        self._action_shape = torch.Size((self.n_envs, *(action_space.shape or ())))
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Store one step of every env."""
+        action = as_tensor("action", action)
+        if action.shape != self._action_shape and action.numel() == self._action_shape.numel():
+            action = action.reshape(self._action_shape)
+        timeouts = self._timeouts(infos) if self.handle_timeout_termination else None
+        if timeouts is not None:
+            done = as_tensor("done", done)
+            if done.numel() == self.n_envs:
+                done = done.reshape(-1) * ~timeouts.to(done.device)
+        self.buffer.add(obs, action, reward, next_obs, done, truncated=timeouts)
+
+    def _timeouts(self, infos: Any) -> Tensor | None:
+        key = "TimeLimit.truncated"
+        if isinstance(infos, Mapping):
+            flags = infos.get(key)
+        elif isinstance(infos, list | tuple):
+            flags = [bool(info.get(key, False)) for info in infos]
+        else:
+            raise TypeError(
+                f"infos is {infos!r}. Pass the env's infos, or handle_timeout_termination=False."
+            )
+        if flags is None:
+            return None
+        timeouts = as_tensor(f"infos[{key!r}]", flags).reshape(-1).bool()
+        if len(timeouts) != self.n_envs:
+            raise ValueError(
+                f"infos has {len(timeouts)} entries. Pass n_envs={self.n_envs} of them."
+            )
+        return timeouts
+
+    def extend(self, *steps: Any) -> None:
+        """`add` for each step, from its six arguments with a leading axis of steps."""
+        for step in zip(*steps, strict=True):
+            self.add(*step)
+
+    def sample(self, batch_size: int) -> ReplayBufferSamples:
+        batch = self._draw(batch_size)
+        obs, next_obs = batch.obs, batch.next_obs
+        if isinstance(self.observation_space, spaces.Discrete):
+            obs, next_obs = obs[:, None], next_obs[:, None]
+        return ReplayBufferSamples(
+            obs,
+            batch.action.view(len(batch), -1),
+            next_obs,
+            batch.terminated.float()[:, None],
+            batch.reward[:, None],
+            batch.weight,
+            batch.key,
+        )
+
+    def size(self) -> int:
+        """The rows that each env has. `len(rb)` counts those of all."""
+        return len(self) // self.n_envs
+
+    def reset(self) -> None:
+        """Forget every row."""
+        self.buffer.compact(0)
+
+    @property
+    def full(self) -> bool:
+        return self.size() == self.buffer_size

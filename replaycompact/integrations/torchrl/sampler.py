@@ -1,0 +1,169 @@
+"""TorchRL's `PrioritizedSampler`, on the row store's tree."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl.data.replay_buffers.samplers import PrioritizedSampler, Sampler
+from torchrl.data.replay_buffers.utils import _reduce
+
+from ... import checks
+from ...kernels.state import DRAWS, ONE, SEED
+from ...store.inputs import as_tensor
+from ...store.rows import RowStore
+from .storage import CompactingStorage
+
+
+class CompactingSampler(PrioritizedSampler):
+    """Draws from a `CompactingStorage` by that storage's `priority`.
+
+    Args:
+        reduction: How several errors for one row become one: `"max"`, `"min"`, `"mean"`,
+            `"median"` or `"sum"`.
+    """
+
+    _goes_by_key = True
+
+    # `update_tensordict_priority` ignores any sampler that is no `PrioritizedSampler`. That
+    # class's own constructor is not called, since it builds trees from the C++ extension.
+    def __init__(self, *, reduction: str = "max") -> None:
+        checks.one_of("reduction", reduction, ("max", "min", "mean", "median", "sum"))
+        self.reduction = reduction
+        self._storage: CompactingStorage | None = None
+        self._expects_reset = False
+        self._added: Any = None
+
+    def _bind(self, storage: CompactingStorage) -> None:
+        # A new buffer gives all stored rows the default priority, but these have their own.
+        self._storage, self._expects_reset = storage, len(storage) > 0
+
+    def _using(self, storage: Any) -> CompactingStorage:
+        storage = self._storage if storage is None else storage
+        if not isinstance(storage, CompactingStorage):
+            found = "None" if storage is None else f"a {type(storage).__name__}"
+            raise TypeError(
+                f"storage is {found}. Put the CompactingSampler in a buffer with a "
+                "CompactingStorage, which holds the priorities."
+            )
+        self._storage = storage
+        return storage
+
+    @property
+    def _store(self) -> RowStore:
+        return self._using(None)._table.store
+
+    def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
+        storage, size = self._using(storage), checks.integer("batch_size", batch_size, 1, 2**30)
+        if (generator := self._rng) is not None:
+            counters = self._store.state.counters
+            counters[SEED] = torch.randint(2**62, (), generator=generator, device=generator.device)
+            counters[DRAWS] = 0
+        index, weight = storage._draw(size)
+        return index, {"priority_weight": weight}
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        table = self._using(storage)._table
+        if self._expects_reset:
+            self._expects_reset = False
+            return
+        index, errors = table.integers(index), as_tensor("priority", priority)
+        if errors.numel() == 1:
+            errors = errors.reshape(()).expand(index.shape)
+        elif index.ndim == 1 and errors.ndim == 2 and errors.shape == (1, len(index)):
+            errors = errors[0]
+        elif errors.shape[: index.ndim] != index.shape:
+            raise ValueError(
+                f"priority has shape {list(errors.shape)}, but index has {list(index.shape)}. "
+                "Pass one for each index, or a single number for all."
+            )
+        elif errors.numel() != index.numel():
+            errors = _reduce(errors.reshape(index.numel(), -1), self.reduction, dim=1)
+        added, self._added = self._added, None
+        with table.store.lock:
+            keys, errors = table.keys(index).reshape(-1), errors.reshape(-1)
+            # `TensorDictReplayBuffer.add` follows each row with `default_priority`. To record
+            # that would pass an inherited error off as measured, and it would never fall again.
+            if added is not None and _is_echo(table.store, index, added, keys, errors):
+                return
+            table.store.update(keys, errors)
+
+    def add(self, index: Any) -> None:
+        self._added = index
+
+    def extend(self, index: Any) -> None:
+        self._added = None
+
+    def mark_update(self, index: Any, *, storage: Any = None) -> None:
+        self._using(storage)
+        self._added = None
+        self.update_priority(index, self.default_priority)
+
+    @property
+    def default_priority(self) -> float:
+        """The largest measured error among the stored rows, or 1. A new row starts with it."""
+        state = self._store.state
+        peak = state.peaks[state.levels[-1] :].amax()
+        return float(peak.masked_fill(peak < 0, ONE).view(torch.float32))
+
+    @property
+    def alpha(self) -> float:
+        return self._store.law.alpha
+
+    @alpha.setter
+    def alpha(self, value: float) -> None:
+        if value != self.alpha:
+            raise ValueError(
+                f"alpha is {value}, but the storage's is fixed at {self.alpha}. Choose it with "
+                "priority= when you make the storage, and schedule beta alone."
+            )
+
+    @property
+    def beta(self) -> float:
+        return self._store.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        with self._store.lock:
+            self._store.set_beta(value)
+
+    @property
+    def max_size(self) -> int:
+        return self._store.state.capacity
+
+    @property
+    def device(self) -> torch.device:
+        return self._store.device
+
+    def _empty(self) -> None:
+        self._added = None
+
+    # Priorities, beta and the random state are all saved with the rows.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._added = None
+
+    def dumps(self, path: str | Path) -> None:
+        pass
+
+    def loads(self, path: str | Path) -> None:
+        self._added = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return Sampler.__getstate__(self)
+
+    def __repr__(self) -> str:
+        return f"CompactingSampler(reduction={self.reduction!r})"
+
+
+def _is_echo(store: RowStore, index: Tensor, added: Any, keys: Tensor, errors: Tensor) -> bool:
+    """Whether an update gives the rows that were just added the error that they have."""
+    added = torch.as_tensor(added, device=index.device)
+    if added.shape not in ((), index.shape) or not (index == added).all():
+        return False
+    return torch.equal(store.errors(keys), errors.to(store.device, torch.float32))

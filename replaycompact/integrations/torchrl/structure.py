@@ -1,0 +1,181 @@
+"""TensorDicts, tensorclasses and pytrees as named columns, and back.
+
+`replaycompact.nest` will not do here, since TorchRL's rows have nested batch sizes, strings and
+lists, and may gain entries.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
+from tensordict.utils import is_non_tensor
+from torch import Tensor
+
+from ...store.inputs import as_tensor
+
+# Tensorclasses defined inside a function cannot be found by name.
+_CLASSES: dict[str, Any] = {}
+
+
+class Node(NamedTuple):
+    """One entry of a row, as plain data. Only a "tensor" or a "text" has a column."""
+
+    kind: str  # those two, or "empty", "tensordict", "tensorclass", "dict", "list" or "tuple"
+    keys: tuple[Any, ...] = ()
+    shape: tuple[int, ...] = ()  # a TensorDict's own batch axes, or an empty tensor's shape
+    detail: str = ""  # a tensorclass's name, or an empty tensor's dtype
+
+
+_TENSOR, _TEXT = Node("tensor"), Node("text")
+ROOT = "data"
+
+
+@dataclass
+class Structure:
+    """Each entry under the expression that reaches it, such as `data['next']['reward']`."""
+
+    nodes: dict[str, Node] = field(default_factory=dict)
+    # Rows are bytes, so a string is stored as its place in this list.
+    words: list[str | None] = field(default_factory=lambda: [None])
+
+    def __post_init__(self) -> None:
+        self._codes = {word: code for code, word in enumerate(self.words)}
+
+    def split(
+        self, data: Any, axes: int, without: tuple[str, ...]
+    ) -> tuple[dict[str, Node], dict[str, Tensor]]:
+        """The nodes and columns of rows with that many leading axes, less some top entries."""
+        nodes: dict[str, Node] = {}
+        columns: dict[str, Tensor] = {}
+
+        def walk(name: str, value: Any, without: tuple[str, ...] = ()) -> None:
+            if not isinstance(value, Tensor):
+                if type(value) is not TensorDict and is_non_tensor(value):
+                    nodes[name], columns[name] = _TEXT, self._encode(name, value)
+                    return
+                if (branch := _branch(name, value, axes)) is not None:
+                    kind, entries, shape, detail = branch
+                    keys = tuple([key for key in entries if key not in without])
+                    nodes[name] = Node(kind, keys, shape, detail)
+                    for key in keys:
+                        walk(f"{name}[{key!r}]", entries[key])
+                    return
+            tensor = as_tensor(name, value)
+            if tensor.is_nested or tensor.layout != torch.strided:
+                raise TypeError(f"{name} is ragged or sparse. Pad it, so that rows have one size.")
+            if 0 in tensor.shape[axes:]:
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                nodes[name] = Node("empty", (), tuple(tensor.shape[axes:]), dtype)
+            else:
+                nodes[name], columns[name] = _TENSOR, tensor
+
+        walk(ROOT, data, without)
+        return nodes, columns
+
+    def _encode(self, name: str, value: Any) -> Tensor:
+        items = np.array(value.tolist(), dtype=object)
+        if items.shape != value.batch_size or not all(
+            isinstance(item, str | None) for item in items.flat
+        ):
+            raise TypeError(
+                f"{name} holds Python objects other than strings, and rows are stored as bytes. "
+                "Make it a tensor, or exclude it before you extend."
+            )
+        for word in items.flat:
+            if self._codes.setdefault(word, len(self.words)) == len(self.words):
+                self.words.append(None if word is None else str(word))
+        codes = [self._codes[word] for word in items.flat]
+        return torch.tensor(codes, dtype=torch.int64).view(items.shape)
+
+    def merged(self, nodes: Mapping[str, Node]) -> dict[str, Node]:
+        """The known entries, and any new ones among `nodes`."""
+        merged = dict(self.nodes)
+        for name, node in nodes.items():
+            known = merged.get(name, node)
+            if known._replace(keys=()) != node._replace(keys=()):
+                raise ValueError(
+                    f"{name} is a {node.kind} with the further batch axes {list(node.shape)}, but "
+                    f"the stored rows have a {known.kind} with {list(known.shape)}. Pass rows "
+                    "like the first; for [envs, time] batches, make the storage with ndim=2."
+                )
+            merged[name] = known._replace(keys=tuple(dict.fromkeys(known.keys + node.keys)))
+        return merged
+
+    def join(
+        self,
+        columns: Mapping[str, Tensor],
+        lead: torch.Size,
+        device: torch.device,
+        name: str = ROOT,
+    ) -> Any:
+        """Columns whose shapes begin with `lead`, in the form that they came in."""
+        kind, keys, shape, detail = self.nodes[name]
+        if kind == "tensor":
+            return columns[name]
+        if kind == "empty":
+            return torch.empty(lead + shape, dtype=getattr(torch, detail), device=device)
+        if kind == "text":
+            return self._decode(columns[name])
+        entries = {key: self.join(columns, lead, device, f"{name}[{key!r}]") for key in keys}
+        if kind in ("list", "tuple"):
+            return (list if kind == "list" else tuple)(entries.values())
+        if kind == "dict":
+            return entries
+        # The columns are known to agree, and TensorDict's checks would cost more than the draw.
+        rows = TensorDict._new_unsafe(entries, batch_size=lead + shape, device=device, nested=False)
+        return rows if kind == "tensordict" else _tensorclass(detail).from_tensordict(rows)
+
+    def _decode(self, codes: Tensor) -> Any:
+        if not codes.numel():
+            return NonTensorData(None, batch_size=codes.shape)
+        if not codes.ndim:
+            return NonTensorData(self.words[int(codes)], batch_size=())
+        return NonTensorStack(*map(self._decode, codes.cpu()))
+
+
+def _branch(name: str, value: Any, axes: int) -> tuple[str, Any, tuple[int, ...], str] | None:
+    """A container's kind, entries, further batch axes and class."""
+    if type(value) is TensorDict:
+        return "tensordict", value._tensordict, tuple(value.batch_size[axes:]), ""
+    if is_tensorclass(value):
+        detail = f"{type(value).__module__}:{type(value).__qualname__}"
+        _CLASSES[detail] = type(value)
+        entries = _entries(name, value._tensordict)
+        return "tensorclass", entries, tuple(value.batch_size[axes:]), detail
+    if isinstance(value, TensorDictBase):
+        return "tensordict", _entries(name, value), tuple(value.batch_size[axes:]), ""
+    if isinstance(value, Mapping):
+        return "dict", value, (), ""
+    if isinstance(value, list | tuple):
+        return "list" if isinstance(value, list) else "tuple", dict(enumerate(value)), (), ""
+    return None
+
+
+def _entries(name: str, rows: Any) -> dict[str, Any]:
+    # A lazy stack lists only the keys that all of its parts have, which would drop the others.
+    keys = {frozenset(part.keys()) for part in getattr(rows, "tensordicts", [rows])}
+    try:
+        if len(keys) > 1:
+            raise RuntimeError("their keys differ")
+        return {key: rows.get(key) for key in rows.keys()}  # noqa: SIM118
+    except RuntimeError as error:
+        raise ValueError(
+            f"{name} is a stack of unlike TensorDicts, and all rows need one size. Pad them to "
+            "the same keys and shapes."
+        ) from error
+
+
+def _tensorclass(detail: str) -> Any:
+    module, _, path = detail.partition(":")
+    found = _CLASSES.get(detail) or getattr(sys.modules.get(module), path, None)
+    if found is None or not is_tensorclass(found):
+        raise TypeError(
+            f"The rows are of the tensorclass {detail}. Import it before you read them."
+        )
+    return found

@@ -1,0 +1,166 @@
+"""A one-lane row store, addressed as TorchRL addresses a storage."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...devices import moved
+from ...kernels.state import Write
+from ...store.inputs import as_tensor
+from ...store.layout import Field, Layout
+from ...store.rows import RowStore
+from .structure import Node, Structure
+
+# TorchRL uses one integer both for `rb[3]` and to name a row in a later update. Ours are told
+# apart by size: a slot is below 2^31, and a row's `index` is its key plus at least this.
+FIRST_INDEX = 10**12
+
+
+@dataclass
+class Table:
+    """The caller holds the buffer's lock."""
+
+    store: RowStore
+    structure: Structure = field(default_factory=Structure)
+    base: int = FIRST_INDEX  # the index of key 0
+
+    def __post_init__(self) -> None:
+        self.written = int(self.store.state.counts[0])
+
+    def append(
+        self, nodes: dict[str, Node], columns: dict[str, Tensor], count: int, optional: str | None
+    ) -> Tensor:
+        """Store `[1, count, ...]` columns, of which `optional` may be absent. Returns indices."""
+        store, layout, merged = self.store, self.store.layout, None
+        if layout is None or nodes != self.structure.nodes:
+            merged, layout = self.structure.merged(nodes), self._widened(columns, 2)
+            for name, (_, (column,)) in layout.fields.items():
+                if name == optional and name not in columns:
+                    blank = torch.full((), _blank(column.dtype, True), dtype=column.dtype)
+                    columns[name] = blank.expand(1, count, *column.shape)
+                elif name not in columns:
+                    raise ValueError(
+                        f"{name} is missing, but the stored rows have it. Pass it with every "
+                        "batch, or exclude it from all."
+                    )
+        columns = {name: columns[name] for name in layout.fields}
+        sources = layout.sources(columns, (1, count), store.device)
+        if merged is not None:
+            self._adopt(merged, layout, optional)
+        first = self.base + self.written
+        try:
+            (store.write if count == 1 else store.extend)(Write(sources, count))
+        except BaseException:
+            self.written = int(store.state.counts[0])
+            raise
+        self.written += count
+        return torch.arange(first, first + count, device=store.device)
+
+    def overwrite(self, slots: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:
+        """Replace these columns of some rows, which keep their indices and priorities."""
+        merged, layout = self.structure.merged(nodes), self._widened(columns, slots.ndim)
+        sources = layout.sources(columns, tuple(slots.shape), self.store.device)
+        self._adopt(merged, layout, None)
+        packed = self._packed()[slots]
+        targets = dict(zip(layout.fields, layout.views(packed), strict=True))
+        for name, source in zip(columns, sources, strict=True):
+            targets[name].copy_(source)
+        self._packed()[slots] = packed
+
+    def _widened(self, columns: Mapping[str, Tensor], axes: int) -> Layout:
+        known = self.store.layout
+        fields = known.fields if known else {}
+        new = {name: Field.like(name, t, axes) for name, t in columns.items() if name not in fields}
+        return Layout(fields | new) if new or known is None else known
+
+    def _adopt(self, nodes: dict[str, Node], layout: Layout, optional: str | None) -> None:
+        """Make room for new entries, such as a policy's outputs after a spell of random actions."""
+        store, known = self.store, self.store.layout
+        if known is None:
+            store.define(layout)
+        elif layout is not known:
+            size, added = len(store), [name for name in layout.fields if name not in known.fields]
+            if unknown := [name for name in added if name != optional]:
+                warnings.warn(
+                    f"The rows have the new entries {', '.join(unknown)}, which the {size:,} "
+                    "stored rows lack. Those now hold zeros, or None for a string.",
+                    stacklevel=2,
+                )
+            old = dict(zip(known.fields, known.views(self._packed()[:size]), strict=True))
+            store.define(layout)
+            for name, view in zip(layout.fields, layout.views(self._packed()[:size]), strict=True):
+                if name in old:
+                    view.copy_(old[name])
+                else:
+                    view.fill_(_blank(view.dtype, name == optional))
+        self.structure.nodes = nodes
+
+    def _packed(self) -> Tensor:
+        return self.store.state.rows.view(-1, self.store.state.row_bytes)
+
+    def read(self, slots: Tensor | slice | int) -> tuple[list[Tensor], Tensor]:
+        """Columns and indices. As in torch, an integer or a slice gives views."""
+        layout, size = self.store.require_rows(), len(self.store)
+        columns = layout.views(self._packed()[:size][slots])
+        if isinstance(slots, Tensor):
+            columns = [column.contiguous() for column in columns]
+        return columns, self.store.state.keys[:size][slots] + self.base
+
+    def draw(self, size: int) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Columns, indices and weights."""
+        store, device = self.store, self.store.device
+        columns = store.require_rows().empty(size, device)
+        weight = torch.empty(size, dtype=torch.float32, device=device)
+        index = torch.empty(size, dtype=torch.int64, device=device)
+        store.sample(columns, weight, index, None)
+        return columns, index.add_(self.base), weight
+
+    def integers(self, index: Any) -> Tensor:
+        given = as_tensor("index", index)
+        if given.dtype == torch.bool and given.shape == (len(self.store),):
+            given = given.nonzero()[:, 0]
+        elif given.numel() and (given.is_floating_point() or given.dtype == torch.bool):
+            raise TypeError(
+                f"index is {given.dtype} {list(given.shape)}. Pass a batch's 'index', slots, or a "
+                "mask of all rows."
+            )
+        return moved(given.long(), self.store.device)
+
+    def keys(self, index: Tensor) -> Tensor:
+        """The keys for indices or slots. One that names no row has no row's key."""
+        if index.is_cpu and index.numel() and index.numpy().min() >= FIRST_INDEX:
+            return index - self.base
+        state = self.store.state
+        slots = index.where(index >= 0, state.capacity).clamp(max=state.capacity)
+        return torch.where(index >= FIRST_INDEX, index - self.base, state.keys[slots])
+
+    def find(self, index: Tensor) -> Tensor:
+        """The slots for indices or slots, with -1 where there is no such row."""
+        keys = self.keys(torch.where(index < 0, index + len(self.store), index)).reshape(-1)
+        found = self.store.kernels.find(self.store.state, keys) if len(keys) else keys
+        return found.view(index.shape)
+
+    def slots(self, index: Any) -> Tensor:
+        if isinstance(index, slice):
+            return torch.arange(*index.indices(len(self.store)), device=self.store.device)
+        index = self.integers(index)
+        slots = self.find(index)
+        if (slots < 0).any():
+            bad = int(index[slots < 0][0])
+            why = "whose row is gone" if bad >= FIRST_INDEX else "which is no slot"
+            raise IndexError(
+                f"index holds {bad}, {why}. The storage has {len(self.store)} rows; "
+                "storage.contains(index) says which are among them."
+            )
+        return slots
+
+
+def _blank(dtype: torch.dtype, is_error: bool) -> float:
+    # An update with NaN is dropped and counted, where one with 0 would starve the row.
+    return torch.nan if is_error and dtype.is_floating_point else 0

@@ -1,0 +1,62 @@
+"""TorchRL's `Writer`. It runs under the buffer's locks, and so does any compaction."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torchrl.data import Writer
+
+from ... import checks
+from ...checkpoint.atomic import replacing
+from .storage import CompactingStorage
+
+
+class CompactingWriter(Writer):
+    """Appends to a `CompactingStorage`, and returns each new row's lifelong `index`."""
+
+    _goes_by_key = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._write_count = 0
+
+    def register_storage(self, storage: Any) -> None:
+        if not isinstance(storage, CompactingStorage):
+            raise TypeError(
+                f"storage is a {type(storage).__name__}. Pass a CompactingStorage, or use one of "
+                "TorchRL's own writers."
+            )
+        super().register_storage(storage)
+
+    def add(self, data: Any) -> int | Tensor:
+        index = self._write(data, self._storage.ndim - 1)
+        return index if index.ndim else int(index)
+
+    def extend(self, data: Any) -> Tensor:
+        return self._write(data, self._storage.ndim)
+
+    def _write(self, data: Any, axes: int) -> Tensor:
+        index = self._storage._append(data, axes)
+        self._write_count += index.numel()
+        return index
+
+    def _empty(self, empty_write_count: bool = True) -> None:
+        if empty_write_count:
+            self._write_count = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"write_count": self._write_count}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._write_count = checks.integer("write_count", state_dict["write_count"], 0)
+
+    def dumps(self, path: str | Path) -> None:
+        with replacing(Path(path) / "metadata.json") as file:
+            file.write(json.dumps(self.state_dict()).encode())
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(json.loads((Path(path) / "metadata.json").read_text()))
