@@ -26,17 +26,21 @@ def lanes(snapshot: Snapshot, state: State) -> None:
 
 def rows(snapshot: Snapshot, state: State) -> None:
     """Before the key index and the tree are built from them."""
-    require = snapshot.require
+    require, envs = snapshot.require, state.envs
+    every = torch.arange(envs, device=state.device)
     for block in live.blocks(state):
-        position, keys, masses = _positions(state, block), state.keys[block], state.masses[block]
-        env = position % state.envs
-        age = state.counts[env] - 1 - keys // state.envs
-        require((keys >= 0) & (keys % state.envs == env) & (age >= 0), "a key is not of its lane")
+        # A slice holds whole slots, so its lanes need no division to find.
+        env = every if isinstance(block, slice) else block % envs
+        keys, counts = state.keys[block].view(-1, len(env)), state.counts[env]
+        own = (keys.amin(0) >= 0) & (keys.amax(0) < counts * envs) & (keys.fmod(envs) == env)
+        require(own, "a key is not of its lane")
         if state.ring:
-            placed = (keys % state.capacity == position) & (age < state.lengths[env])
-            require(placed, "a key is out of place in the ring")
-        require(state.errors[block] & MAGNITUDE < INFINITY, "an error is NaN or infinite")
-        require((masses >= TINY) & (masses <= HUGE), "a mass is not positive and finite")
+            placed = keys.fmod(state.capacity) == _positions(state, block).view_as(keys)
+            recent = keys.amin(0) >= (counts - state.lengths[env]) * envs
+            require(placed & recent, "a key is out of place in the ring")
+        require((state.errors[block] & MAGNITUDE).max() < INFINITY, "an error is NaN or infinite")
+        least, most = state.masses[block].aminmax()
+        require((least >= TINY) & (most <= HUGE), "a mass is not positive and finite")
 
 
 def keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:
