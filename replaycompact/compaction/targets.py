@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -94,22 +95,26 @@ def check_target(name: str, array: Array, envs: int, slots: int, device: torch.d
 
 def distinct_spans(arrays: Mapping[str, Array], envs: int, slots: int) -> dict[str, Span]:
     """The memory to move, each piece once and under its first name. Overlaps are refused."""
-    spans: dict[str, Span] = {}
-    seen, extents = set(), []
+    spans, names = {}, {}
     for name, array in arrays.items():
-        span = Span.of(array)
-        if 0 in array.shape or not span.run or span[:5] in seen:
-            continue
-        seen.add(span[:5])
+        if array.nbytes and (span := Span.of(array))[:5] not in names:
+            spans[name], names[span[:5]] = span, name
+    _refuse_overlaps(tuple(names.items()), envs, slots)
+    return spans
+
+
+@lru_cache(maxsize=64)
+def _refuse_overlaps(places: tuple[tuple[Any, str], ...], envs: int, slots: int) -> None:
+    spans, extents = {name: Span._make((*place, None)) for place, name in places}, []
+    for name, span in spans.items():
         reach = span.run
-        for stride, size in sorted([(abs(s), n) for n, s in span.axes(envs, slots) if n > 1]):
+        for stride, size in sorted((abs(s), n) for n, s in span.axes(envs, slots) if n > 1):
             if stride < reach:
                 raise ValueError(
                     f"{name} overlaps itself, as after `expand` or `unfold`, so its rows cannot "
                     "move apart. Give it memory of its own with .clone() or .copy()."
                 )
             reach += (size - 1) * stride
-        spans[name] = span
         extents.append((*span.bounds(envs, slots), name))
 
     extents.sort()
@@ -123,7 +128,6 @@ def distinct_spans(arrays: Mapping[str, Array], envs: int, slots: int) -> dict[s
                     f"{name} and {other} overlap in memory, so moving one would corrupt the other. "
                     "Give one of them memory of its own with .clone() or .copy()."
                 )
-    return spans
 
 
 def _outline(span: Span, envs: int, slots: int) -> np.ndarray:

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 
 import torch
 import triton
@@ -99,6 +100,12 @@ def main():
     def build(function, *args, **options):
         kernel = run(function, *args, **options | {"warmup": True})
         built[kernel.hash] = kernel
+
+        def relaunch(*later):
+            chosen = run(function, *later, **options | {"warmup": True})
+            assert chosen is kernel, f"our look-up reused a {kernel.name} that Triton would not"
+
+        return defaultdict(lambda: relaunch)
 
     triton.JITFunction.run = build
     for mode in ("tail", "discard"):

@@ -22,7 +22,7 @@ def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
     report = json.loads(result.stdout)
 
     built = report["kernels"]
-    assert {kernel["name"] for kernel in built} == set(re.findall(r"@kernel\ndef (\w+)", SOURCES))
+    assert {kernel["name"] for kernel in built} == set(re.findall(r"@Kernel\ndef (\w+)", SOURCES))
     assert report["recompiled"] == []
     for kernel in built[: report["usual"]]:
         if kernel["name"] in ("_move", "_write", "_gather"):

@@ -25,18 +25,17 @@ class Watch(TorchDispatchMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.launches, self.faults, self.launching = [], [], False
-        from triton.runtime.jit import KernelInterface
+        from replaycompact.kernels.on_triton.launch import Kernel
 
-        def with_grid(kernel, grid):
-            def run(*args, **options):
-                self.launches.append(kernel.fn.__name__)
-                self.launching = True  # the interpreter's own copies do not count
-                kernel.run(*args, grid=grid, warmup=False, **options)
-                self.launching = False
+        launch = Kernel.__call__
 
-            return run
+        def record(kernel, *args, **options):
+            self.launches.append(kernel._jit.fn.__name__)
+            self.launching = True  # the interpreter's own copies do not count
+            launch(kernel, *args, **options)
+            self.launching = False
 
-        monkeypatch.setattr(KernelInterface, "__getitem__", with_grid)
+        monkeypatch.setattr(Kernel, "__call__", record)
         tolist = torch.Tensor.tolist
         monkeypatch.setattr(
             torch.Tensor, "tolist", lambda t: self.faults.append("tolist") or tolist(t)

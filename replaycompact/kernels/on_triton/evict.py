@@ -8,7 +8,7 @@ from ..state import BY_GIVEN, State
 from .chance import random_word
 from .constants import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT
 from .header import Store, header
-from .launch import cdiv, kernel, launch, reveal
+from .launch import Kernel, cdiv, reveal
 from .tree import refresh
 from .update import bucket_of
 
@@ -19,18 +19,18 @@ def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
     mode, given = (BY_GIVEN, by) if isinstance(by, Tensor) else (by, None)
     lanes = 32 if state.envs >= 32 else 1
     grid = (cdiv(state.envs, lanes) * cdiv(state.slots, _BLOCK.value // lanes),)
-    launch(_rank, grid, state.device, header(state), given, recent, ranks, mode, lanes)
+    _rank(grid, state.device, header(state), given, recent, ranks, mode, lanes)
 
 
 def settle(state: State) -> None:
     state.index.view(torch.int32)[: state.capacity].fill_(-1)
     grid = (cdiv(state.capacity, _BLOCK.value),)
-    launch(_settle, grid, state.device, header(state), state.ring, state.fans[0])
+    _settle(grid, state.device, header(state), state.ring, state.fans[0])
     state.settled.copy_(state.counts)
     refresh(state, advance=False)
 
 
-@kernel
+@Kernel
 def _rank(
     s: Store,
     given: tl.tensor,
@@ -57,7 +57,7 @@ def _rank(
     tl.store(ranks + cell, score << 32 | tl.maximum(2**32 - 1 - age, 0), real)
 
 
-@kernel
+@Kernel
 def _settle(s: Store, RING: tl.constexpr, LEAF: tl.constexpr) -> None:
     envs = reveal(s.envs)
     capacity = envs * reveal(s.slots)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..state import Pending, Write
 from .constants import NO_ERROR
-from .launch import cdiv, hide, kernel, launch, power_of_two, reveal
+from .launch import Kernel, cdiv, hide, power_of_two, reveal
 from .rows import ROWS, copy_rows
 
 
@@ -20,8 +20,7 @@ def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Te
             places.append(hide(*place, held.data_ptr()))
             columns.append((size, math.gcd(16, size, *place), cells))
     # A lane's cursor is read and then moved, so one program does all of the lane's work.
-    launch(
-        _fold,
+    _fold(
         (cdiv(p.envs, ROWS), 1),
         p.device,
         *(p.rewards, p.errors, p.heads, p.counts, p.powers, p.returns, p.discounts, p.order),
@@ -31,7 +30,7 @@ def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Te
     )
 
 
-@kernel
+@Kernel
 def _fold(
     rewards: tl.tensor,
     errors: tl.tensor,

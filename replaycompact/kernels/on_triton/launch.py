@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,19 +14,35 @@ import triton.language as tl
 _HIGH = tl.constexpr(2**62)
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, but not specialized on the values of integers or the alignment of pointers."""
-    parameters = inspect.signature(function).parameters.values()
-    varying = [p.name for p in parameters if "constexpr" not in str(p.annotation)]
-    return triton.jit(function, do_not_specialize=varying)
+class Kernel:
+    """`triton.jit`, but not specialized on the values of integers or the alignment of pointers.
 
+    What is left to specialize on is little enough to look up here. Triton's own look-up takes
+    longer than most of these kernels run.
+    """
 
-def launch(
-    function: Any, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4
-) -> None:
-    # Triton launches on the current device, whichever one the pointers belong to.
-    with torch.cuda.device(-1 if device.index is None else device.index):
-        function[grid](*args, num_warps=warps)
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters
+        kinds = {name: str(parameter.annotation) for name, parameter in parameters.items()}
+        varying = [name for name, kind in kinds.items() if "constexpr" not in kind]
+        self._jit = triton.jit(function, do_not_specialize=varying)
+        self._constants = itemgetter(*[i for i, name in enumerate(kinds) if name not in varying])
+        self._tensors = [i for i, kind in enumerate(kinds.values()) if "tensor" in kind]
+        self._takes_store = "Store" in next(iter(kinds.values()))
+        self._compiled: dict[Any, Any] = {}
+
+    def __call__(
+        self, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4
+    ) -> None:
+        dtypes = [None if args[i] is None else args[i].dtype for i in self._tensors]
+        # ROCm has another way to address tensors under 2 GB, so a store's size counts too.
+        key = device, warps, self._constants(args), self._takes_store and args[0][:2], *dtypes
+        # Triton launches on the current device, whichever one the pointers belong to.
+        with torch.cuda.device(-1 if device.index is None else device.index):
+            if (compiled := self._compiled.get(key)) is None:
+                self._compiled[key] = self._jit[grid](*args, num_warps=warps)
+            else:
+                compiled[(*grid, 1, 1)[:3]](*args)
 
 
 def cdiv(count: int, size: int) -> int:

@@ -6,7 +6,7 @@ from itertools import chain
 import triton.language as tl
 
 from ..spans import Plan, Span
-from .launch import cdiv, hide, kernel, launch, reveal
+from .launch import Kernel, cdiv, hide, reveal
 from .rows import ROWS, copy_rows, stripes_for
 
 
@@ -18,10 +18,10 @@ def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
     tiles = cdiv(plan.envs * plan.most, ROWS)
     grid = tiles, stripes_for(tiles, max(shapes)[0])
     pairs = plan.pairs, plan.counts, plan.envs, plan.pitch, plan.most
-    launch(_move, grid, plan.pairs.device, *pairs, places, shapes, runs, ROWS)
+    _move(grid, plan.pairs.device, *pairs, places, shapes, runs, ROWS)
 
 
-@kernel
+@Kernel
 def _move(
     pairs: tl.tensor,
     counts: tl.tensor,

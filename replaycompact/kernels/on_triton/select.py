@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..spans import Plan, Scores
 from ..workspace import Workspace
-from .launch import cdiv, hide, kernel, launch, reveal
+from .launch import Kernel, cdiv, hide, reveal
 from .rows import unsigned
 
 SHORT_LANE = 16384  # slots
@@ -29,7 +29,7 @@ def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspa
     pairing = keep, plan.pairs, plan.counts, plan.pitch
     if slots <= SHORT_LANE or envs >= MANY_LANES:
         block, warps = (BLOCK // 8, 1) if slots <= BLOCK // 4 else (BLOCK, WARPS)
-        launch(_whole_lane, (envs,), device, *lanes, *pairing, block, warps=warps)
+        _whole_lane((envs,), device, *lanes, *pairing, block, warps=warps)
         return plan
 
     chunk = BLOCK * max(2, cdiv(slots, BLOCK * CHUNKS))
@@ -38,9 +38,9 @@ def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspa
     tallies = workspace._take("tallies", envs * grid[0] * 4, torch.int32, device)
     chunks = grid, device, *lanes, chunk, bins
     for digit in range(span.run):
-        launch(_chunk_histogram, *chunks, keep, digit, BLOCK, warps=WARPS)
-    launch(_chunk_tally, *chunks, tallies, keep, BLOCK, warps=WARPS)
-    launch(_chunk_pairs, *chunks, tallies, *pairing, BLOCK, CHUNKS, warps=WARPS)
+        _chunk_histogram(*chunks, keep, digit, BLOCK, warps=WARPS)
+    _chunk_tally(*chunks, tallies, keep, BLOCK, warps=WARPS)
+    _chunk_pairs(*chunks, tallies, *pairing, BLOCK, CHUNKS, warps=WARPS)
     return plan
 
 
@@ -184,7 +184,7 @@ def _pair(
         start += BLOCK
 
 
-@kernel
+@Kernel
 def _whole_lane(
     place: tl.tuple,
     lengths: tl.tensor,
@@ -213,7 +213,7 @@ def _whole_lane(
     tl.store(counts + env, moves)
 
 
-@kernel
+@Kernel
 def _chunk_histogram(
     place: tl.tuple,
     lengths: tl.tensor,
@@ -232,7 +232,7 @@ def _chunk_histogram(
     tl.atomic_add(totals, counted, counted > 0, sem="relaxed")
 
 
-@kernel
+@Kernel
 def _chunk_tally(
     place: tl.tuple,
     lengths: tl.tensor,
@@ -257,7 +257,7 @@ def _chunk_tally(
     tl.store(out + 3, tied)
 
 
-@kernel
+@Kernel
 def _chunk_pairs(
     place: tl.tuple,
     lengths: tl.tensor,

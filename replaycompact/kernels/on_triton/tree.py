@@ -6,7 +6,7 @@ import triton.language as tl
 from ..state import State
 from .constants import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY
 from .header import Store, header
-from .launch import kernel, launch, reveal
+from .launch import Kernel, reveal
 
 _TILE = 4096  # leaves that a program reduces at once
 
@@ -16,7 +16,7 @@ def refresh(state: State, *, advance: bool) -> None:
     leaf, middle, _ = state.fans
     grid = (state.levels[1] // middle,)
     step = min(middle, _TILE // leaf)
-    launch(_refresh, grid, state.device, header(state), leaf, middle, step, advance)
+    _refresh(grid, state.device, header(state), leaf, middle, step, advance)
 
 
 @triton.jit
@@ -29,7 +29,7 @@ def mass_of(s: Store, bits: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(mass, TINY), HUGE).to(tl.float32)
 
 
-@kernel
+@Kernel
 def _refresh(
     s: Store,
     LEAF: tl.constexpr,

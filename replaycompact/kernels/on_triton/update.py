@@ -8,7 +8,7 @@ from torch import Tensor
 from ..state import State
 from .constants import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE
 from .header import Store, header
-from .launch import cdiv, kernel, launch, reveal
+from .launch import Kernel, cdiv, reveal
 from .tree import mass_of, refresh
 from .write import count
 
@@ -18,15 +18,15 @@ _BLOCK = tl.constexpr(128)
 def find(state: State, keys: Tensor) -> Tensor:
     size, positions = keys.shape[0], torch.empty_like(keys)
     grid = (cdiv(size, _BLOCK.value),)
-    launch(_find, grid, state.device, header(state), keys, None, positions, size, state.ring)
+    _find(grid, state.device, header(state), keys, None, positions, size, state.ring)
     return positions
 
 
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
     s, size = header(state), keys.shape[0]
     positions, grid = state.scratch("positions", size, torch.int64), (cdiv(size, _BLOCK.value),)
-    launch(_find, grid, state.device, s, keys, errors, positions, size, state.ring)
-    launch(_raise, grid, state.device, s, errors, positions, size, state.fans[0])
+    _find(grid, state.device, s, keys, errors, positions, size, state.ring)
+    _raise(grid, state.device, s, errors, positions, size, state.fans[0])
     refresh(state, advance=False)
 
 
@@ -35,7 +35,7 @@ def bucket_of(key: tl.tensor, capacity: tl.tensor) -> tl.tensor:
     return (key + (key // capacity & 0xFFFFFF) * LAP_TURN) % capacity
 
 
-@kernel
+@Kernel
 def _find(
     s: Store,
     keys: tl.tensor,
@@ -76,7 +76,7 @@ def _find(
     tl.store(positions + number, position, live)
 
 
-@kernel
+@Kernel
 def _raise(
     s: Store, errors: tl.tensor, positions: tl.tensor, size: tl.int64, LEAF: tl.constexpr
 ) -> None:
