@@ -45,7 +45,6 @@ class Folder:
         sources = [*[held.expand(envs, n, -1) for held in p.held], p.returns, p.discounts]
         self._finished = Write(sources, n, p.errors.view(torch.float32), p.order)
         self._never = make(torch.bool, envs)
-        self._owed = False  # finished rows that the store has yet to take
 
     def add(self, step: Write) -> None:
         """Take one step, whose sources end with its reward."""
@@ -64,25 +63,19 @@ class Folder:
     def end_episodes(self, mask: Tensor | None) -> None:
         """Finish the waiting rows of these lanes, as if their last step had been truncated."""
         mask = ~self._never if mask is None else mask
-        self.pay()
+        self.store.pay()
         self.pending.held[TRUNCATED - REWARD].view(-1).masked_fill_(mask, 1)
         self._fold(None, self.pending.returns, (self._never, mask))
 
     def _fold(self, step: Write | None, reward: Tensor, ends: tuple[Tensor, Tensor]) -> None:
-        self.pay()
+        self.store.pay()
         self.store.kernels.fold(self.pending, step, reward, ends)
+        steps, masked = (0, True) if step is None else (1, step.order is not None)
         try:
-            self.store.release(self._finished, resumed=False)
+            self.store.release(self._finished, steps, masked=masked)
         except Exception as error:
-            self._owed = True
             error.add_note("The step itself was taken, so do not add it again.")
             raise
-
-    def pay(self) -> None:
-        """Write any finished rows that were left when a user's policy raised."""
-        if self._owed:
-            self.store.release(self._finished, resumed=True)
-            self._owed = False
 
     @property
     def nbytes(self) -> int:

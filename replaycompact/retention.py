@@ -60,11 +60,15 @@ class Retention(ABC):
     Args:
         fraction: The share of its slots that a lane is compacted to when one fills.
         recent: The share of the slots, at most `fraction`, that the newest rows always keep.
+
+    They default to the class attributes of the same names.
     """
 
     fraction, recent = 0.75, 0.25
 
-    def __init__(self, fraction: float = fraction, recent: float = recent) -> None:
+    def __init__(self, fraction: float | None = None, recent: float | None = None) -> None:
+        fraction = self.fraction if fraction is None else fraction
+        recent = self.recent if recent is None else recent
         self.fraction = checks.real("fraction", fraction, 0, 1)
         self.recent = checks.real("recent", recent, 0, 1)
         if self.fraction == 1:

@@ -31,8 +31,7 @@ class Parts(NamedTuple):
 
 def capture(parts: Parts) -> Snapshot:
     """Hold the store's lock from now until the snapshot has been read."""
-    if parts.folder is not None:
-        parts.folder.pay()
+    parts.store.pay()
     snapshot = stores.capture(parts.store)
     snapshot.settings["buffer"] = {
         "n_step": parts.n_step,
@@ -40,6 +39,7 @@ def capture(parts: Parts) -> Snapshot:
         "storage_dtypes": {path: dtype_name(dtype) for path, dtype in parts.storage_dtypes.items()},
         "sample_device": str(parts.sample_device) if _serves_elsewhere(parts) else None,
         "fixed": parts.fixed,
+        "fill_bound": [parts.store.bound, parts.store.exact],
     }
     if parts.folder is not None:
         snapshot.arrays |= {n: Array.of(t) for n, t in _waiting(parts.folder.pending).items()}
@@ -59,6 +59,8 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
             {path: dtype_named(name) for path, name in saved["storage_dtypes"].items()}
         )
         elsewhere, fixed = saved["sample_device"], bool(saved["fixed"])
+        bound, exact = saved.get("fill_bound", (0, False))
+        bound = whole("fill_bound", bound, 0)
         _check_fields(snapshot.settings["store"]["layout"], narrowed, fixed)
     served = None
     if choices.sample_device is not None:
@@ -76,6 +78,8 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
         for name, tensor in _waiting(folder.pending).items():
             snapshot.fill(name, tensor)
         audit.cursors(snapshot, folder.pending)
+        filled = int((store.state.lengths + folder.pending.counts).max())
+        store.bound, store.exact = max(bound, filled), bool(exact)
     return Parts(store, folder, n, gamma, narrowed, served, fixed)
 
 

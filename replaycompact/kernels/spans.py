@@ -116,14 +116,14 @@ class Plan(NamedTuple):
         counts = workspace._take("counts", envs, torch.int32, scores.device)
         return cls(pairs, counts, envs, slots, pitch, min(keep, slots - keep))
 
-    def padded(self) -> tuple[Tensor, Tensor]:
-        """Holes and movers as `[envs, most]`, each lane filled up with pairs that are harmless.
+    def padded(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """A stretch of holes and movers, `[envs, stop - start]`, filled up with harmless pairs.
 
         A lane repeats its first pair, or pairs slot 0 with itself if it has none.
         """
         pairs = self.pairs[: self.envs * 2 * self.pitch].view(self.envs, 2, self.pitch)
         counts = self.counts[: self.envs, None, None]
-        real = torch.arange(self.most, device=pairs.device) < counts
+        real = torch.arange(start, stop, device=pairs.device) < counts
         filler = torch.where(counts > 0, pairs[..., :1], 0)
-        holes, movers = torch.where(real, pairs[..., : self.most], filler).long().unbind(1)
+        holes, movers = torch.where(real, pairs[..., start:stop], filler).long().unbind(1)
         return holes, movers

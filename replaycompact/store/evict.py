@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..compaction.compact import score_format
 from ..kernels import Backend
+from ..kernels.finish import finish
 from ..kernels.on_torch.compact import ordered
 from ..kernels.spans import Plan, Scores, Span
 from ..kernels.state import BY_ERROR, BY_RANDOM, State
@@ -45,44 +46,28 @@ def scores_of(state: State, layout: Layout, policy: Retention) -> int | Tensor:
     return values.int()
 
 
-def plan_for(
-    kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int, scratch: Tensor
-) -> Plan:
-    """The moves that leave each lane's best `keep` rows in its first slots."""
-    ranks = scratch.view(state.envs, state.slots)
+def plan_for(kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int) -> Plan:
+    """The moves that leave each lane's best `keep` rows in its first slots.
+
+    The ranks take the key index's memory, so `settle` must follow, whatever happens.
+    """
+    ranks = state.index.view(state.envs, state.slots)
     kernels.rank(state, by, recent, ranks)
     scores = Scores(Span.of(ranks), state.envs, state.slots, state.device, signed=True, infinity=0)
     return kernels.select(scores, keep, state.lengths, state.workspace)
 
 
 def compact(kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int) -> None:
-    """Cut every lane to `keep` rows. A ring just forgets its oldest."""
-    plan: list[Plan] = []
-
-    def choose() -> None:
-        # The key index is rebuilt afterwards in any case, so until then it holds the ranks.
-        plan[:] = [plan_for(kernels, state, by, keep, recent, state.index)]
-
-    def move() -> None:
-        spans = [
-            Span(array.data_ptr(), size, size * state.envs, size, (), array)
-            for array, size in state.per_row().values()
-        ]
-        kernels.move(plan[0], spans, [False] * len(spans))
-
-    def settle() -> None:
-        state.lengths.clamp_(max=keep)
-        kernels.settle(state)
-
-    _finish([settle] if state.ring or not keep else [choose, move, settle])
-
-
-def _finish(steps: list[Callable[[], None]]) -> None:
-    """Run steps that can each be repeated, to the end even if Ctrl-C comes between their parts."""
+    """Cut every lane to `keep` rows, or leave them all whole. A ring just forgets its oldest."""
+    steps: list[Callable[[], object]] = [lambda: state.lengths.clamp_(max=keep)]
     try:
-        while steps:
-            steps[0]()
-            del steps[0]
-    except KeyboardInterrupt:
-        _finish(steps)
-        raise
+        if keep and not state.ring:
+            plan = plan_for(kernels, state, by, keep, recent)
+            spans = [
+                Span(array.data_ptr(), size, size * state.envs, size, (), array)
+                for array, size in state.per_row().values()
+            ]
+            steps.insert(0, lambda: kernels.move(plan, spans, [False] * len(spans)))
+        finish(*steps)
+    finally:
+        finish(lambda: kernels.settle(state))

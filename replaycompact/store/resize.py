@@ -2,52 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from ..kernels.finish import finish
 from ..kernels.state import State
 from . import evict
 from .rows import RowStore
 
-_CHUNK_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 22
 
 
 def resize(store: RowStore, capacity: int) -> None:
-    """The old memory is only read, so a failure at any point leaves the store as it was."""
+    """The old rows are only read, so a failure at any point leaves the store as it was."""
     with store.lock:
         new = store.allocate(capacity)
         for name in ("counts", "counters", "law"):
             getattr(new, name).copy_(getattr(store.state, name))
         new.lengths.copy_(store.state.lengths.clamp(max=new.slots))
-        if longest := int(new.lengths.max()):
-            _copy(store.state, new, *_routes(store, new, longest))
+        longest = int(new.lengths.max())
+        for source, target in _routes(store, new, longest):
+            _copy(store.state, new, source, target)
         store.kernels.settle(new)
-        store.adopt(new, longest)
+        store.adopt(new, min(store.bound, longest + store.slack), exact=store.exact)
     if store.device.type == "cuda":
         torch.cuda.empty_cache()
 
 
-def _routes(store: RowStore, new: State, longest: int) -> tuple[Tensor, Tensor]:
-    """The old and the new position of each row that stays."""
+def _routes(store: RowStore, new: State, longest: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Old and new slots as `[envs, some]`, a chunk at a time. Later ones overrule earlier ones.
+
+    Short lanes bring some empty slots along, which `settle` clears.
+    """
     old = store.state
-    target = torch.arange(longest, device=store.device).expand(store.envs, -1)
-    live, source = target < new.lengths[:, None], target
-    if old.ring:
-        serial = (new.counts - new.lengths)[:, None] + target
-        source, target = serial % old.slots, serial % new.slots
-    elif store.layout and int(old.lengths.max()) > new.slots:
+    step = max(1, _CHUNK_BYTES // (store.envs * (new.row_bytes + 64)))
+    for start in range(0, longest, step):
+        slot = torch.arange(start, min(start + step, longest), device=store.device)[None]
+        if old.ring:
+            slot = slot + new.counts[:, None] - longest
+        yield slot % old.slots, slot % new.slots
+    if store.layout and not old.ring and int(old.lengths.max()) > new.slots:
         by = evict.scores_of(old, store.layout, store.retention)
         recent = evict.slots_for(store.retention.recent, new.slots)
-        ranks = torch.empty_like(old.index)
-        plan = evict.plan_for(store.kernels, old, by, new.slots, recent, ranks)
-        source = source.scatter(1, *plan.padded())
-    env = torch.arange(store.envs, device=store.device)
-    return (source.T * store.envs + env)[live.T], (target.T * store.envs + env)[live.T]
+        try:
+            plan = evict.plan_for(store.kernels, old, by, new.slots, recent)
+        finally:
+            finish(lambda: store.kernels.settle(old))
+        for start in range(0, plan.most, step):
+            holes, movers = plan.padded(start, min(start + step, plan.most))
+            yield movers, holes
 
 
 def _copy(old: State, new: State, source: Tensor, target: Tensor) -> None:
+    env = torch.arange(old.envs, device=old.device)
+    source, target = ((slot.T * old.envs + env).reshape(-1) for slot in (source, target))
     for name, (before, size) in old.per_row().items():
-        width, step = size // before.itemsize, max(1, _CHUNK_BYTES // size)
-        after = new.per_row()[name][0].view(-1, width)
-        for taken, placed in zip(source.split(step), target.split(step), strict=True):
-            after.index_copy_(0, placed, before.view(-1, width).index_select(0, taken))
+        width = size // before.itemsize
+        rows = before.view(-1, width).index_select(0, source)
+        new.per_row()[name][0].view(-1, width).index_copy_(0, target, rows)

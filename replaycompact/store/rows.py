@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .. import checks, devices
 from ..kernels import backend_name, load_backend
+from ..kernels.finish import finish
 from ..kernels.on_torch.chance import random_word
 from ..kernels.on_torch.evict import by_lane
 from ..kernels.state import BETA, MAGNITUDE, NONFINITE, OVERFLOWS, SALT, SEED, State, Write
@@ -63,8 +64,9 @@ class RowStore:
         self.lock = threading.RLock()
         self.compactions, self.stopwatch = 0, Stopwatch(self.device)
         self.slack = 0  # rows that a stage in front may hold back from a lane, and release at once
-        self._warned = False
-        self.adopt(state, longest=0)
+        self._warned = self._changing = False
+        self._owed: Write | None = None
+        self.adopt(state, 0)
 
     def allocate(self, capacity: int) -> State:
         """Empty memory for this store's rows at some capacity."""
@@ -85,11 +87,12 @@ class RowStore:
             state.add_rows(self.layout.places, self.layout.row_bytes)
         return state
 
-    def adopt(self, state: State, longest: int) -> None:
-        """Take settled memory whose longest lane has that many rows."""
+    def adopt(self, state: State, bound: int, *, exact: bool = True) -> None:
+        """Take settled memory, with a bound on its fill."""
         self.state = state
-        # No lane is longer than `_longest + slack`. If `_exact`, one is as long as `_longest`.
-        self._longest, self._exact, self._has_rows = longest, True, longest > 0
+        # No lane's rows, those held back included, number more than `bound`. If `exact`, no mask
+        # has come since it was last known, so some lane has that many, give or take `slack`.
+        self.bound, self.exact, self._has_rows = bound, exact, False
         self._counters = state.counters.numpy() if self.device.type == "cpu" else None
 
     def define(self, layout: Layout) -> None:
@@ -105,15 +108,18 @@ class RowStore:
 
     def __len__(self) -> int:
         with self.lock:
+            if self._changing:
+                raise RuntimeError(
+                    "The buffer is in the middle of a change, which a signal has interrupted. "
+                    "Have the handler set a flag or raise, and read or save the buffer outside it."
+                )
             self.check_counters()
             return int(self.state.lengths.sum())
 
     def write(self, write: Write) -> None:
         """Add at most one row to each lane, compacting first if a lane has no room for its own."""
         with self.lock:
-            if not self._book(write, 1):
-                self.compact(evict.slots_for(self.retention.fraction, self.state.slots))
-                self._book(write, 1)
+            self._make_room(write)
             self._write(write)
 
     def extend(self, write: Write) -> None:
@@ -121,66 +127,90 @@ class RowStore:
         with self.lock:
             state, done, steps = self.state, 0, write.steps or 0
             while done < steps:
-                room = state.slots - self._longest - self.slack
+                room = state.slots - self.bound
                 count = min(steps - done, state.slots if state.ring else max(room, 1))
                 part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
-                if count == 1:
-                    self.write(part)
-                else:
-                    self._book(part, count)
-                    self._write(part)
+                self._make_room(part, count)
+                self._write(part)
                 done += count
 
-    def release(self, write: Write, *, resumed: bool) -> None:
-        """Add what the stage in front gives up for one step: at most `slack + 1` rows a lane."""
+    def release(self, write: Write, steps: int, *, masked: bool) -> None:
+        """Add the rows, up to `slack + 1` a lane, that the stage in front gives up for `steps`."""
         with self.lock:
-            assert write.order is not None
-            if not resumed and self.slack < self.state.slots and self._book(write, 1):
+            self._owed, slots = write, self.state.slots
+            fits = self.slack < slots and self._book(write, steps, masked)
+            if not fits and not self.state.ring and self._keep() + self.slack < slots:
+                self.compact(self._keep())
+                fits = self._book(write, steps, masked)
+            if fits:
+                self._owed = None
                 self._write(write)
-                return
+            self.pay()
+
+    def pay(self) -> None:
+        """Add, one by one, released rows that did not fit at once or whose compaction raised."""
+        if (write := self._owed) is not None:
+            assert write.order is not None
             for place in range(1, self.slack + 2):
                 turn = write.order == place
-                self.write(write._replace(order=turn.int()))
-                # If a later compaction raises, a second try must not write these again.
+                part = write._replace(order=turn.int())
+                self._make_room(part)
                 write.order.masked_fill_(turn, 0)
+                self._write(part)
+            self._owed = None
 
-    def _book(self, write: Write, steps: int) -> bool:
+    def _keep(self) -> int:
+        return evict.slots_for(self.retention.fraction, self.state.slots)
+
+    def _make_room(self, write: Write, steps: int = 1) -> None:
+        if not self._book(write, steps, write.order is not None):
+            self.compact(self._keep())
+            self._book(write, steps, write.order is not None)
+
+    def _book(self, write: Write, steps: int, masked: bool) -> bool:
         """Whether the rows fit. If so, the bound on fill now counts them."""
         state = self.state
-        if state.ring or self._longest + steps + self.slack <= state.slots:
-            self._longest += steps
-            self._exact &= write.order is None
+        if state.ring or self.bound + steps <= state.slots:
+            self.bound += steps
+            self.exact &= not masked
             return True
-        if write.order is None and self._exact:
+        if self.exact and not masked:
             return False
         taken = steps if write.order is None else (write.order.view(self.envs, -1) > 0).sum(1)
         longest = int((state.lengths + taken).max())
-        self.check_counters()
         if longest <= state.slots:
-            self._longest, self._exact = longest, True
+            self.bound, self.exact = longest + self.slack, True
         return longest <= state.slots
 
     def _write(self, write: Write) -> None:
-        self.kernels.write(self.state, write)
+        self._change(self.kernels.write, self.state, write)
         self._has_rows |= write.order is None
         if write.errors is not None and self._counters is not None:
             self.check_counters()
+
+    def _change(self, function: Callable[..., None], *args: Any) -> None:
+        # The lock is reentrant, so it does not keep a signal's handler from saving half a change.
+        self._changing = True
+        try:
+            function(*args)
+        finally:
+            self._changing = False
 
     def compact(self, keep: int) -> None:
         """Cut each lane to its best `keep` rows."""
         with self.lock:
             state = self.state
-            if self.layout is None or keep >= min(self._longest + self.slack, state.slots):
+            if self.layout is None or keep >= min(self.bound, state.slots):
                 return
             with self.stopwatch.running():
                 moves = keep > 0 and not state.ring
                 by = evict.scores_of(state, self.layout, self.retention) if moves else 0
                 recent = evict.slots_for(self.retention.recent, state.slots)
-                # The lower bound is noted first, since an interrupted compaction still ends.
-                self._longest = min(self._longest, keep)
-                self._has_rows &= keep > 0
-                self.compactions += 1
-                evict.compact(self.kernels, state, by, keep, recent)
+                known = self.exact, self._has_rows and keep > 0
+                self.exact = self._has_rows = False  # if it raises, it may or may not have happened
+                self._change(evict.compact, self.kernels, state, by, keep, recent)
+            self.bound, (self.exact, self._has_rows) = min(self.bound, keep + self.slack), known
+            self.compactions += 1
 
     def require_rows(self) -> Layout:
         if not self._has_rows:
@@ -205,7 +235,7 @@ class RowStore:
         errors = inputs.errors_of(td_error, keys.shape[0], self.device)
         if keys.shape[0]:
             with self.lock:
-                self.kernels.update(self.state, keys, errors)
+                self._change(finish, lambda: self.kernels.update(self.state, keys, errors))
                 if self._counters is not None:
                     self.check_counters()
 
@@ -241,9 +271,11 @@ class RowStore:
     def check_counters(self) -> None:
         """Report what the kernels could only count. On a GPU, this waits."""
         counters = self.state.counters.tolist() if self._counters is None else self._counters
-        if counters[OVERFLOWS]:
+        if lost := int(counters[OVERFLOWS]):
+            self.state.counters[OVERFLOWS].zero_()
+            self.bound, self.exact = self.state.slots + self.slack, False
             raise RuntimeError(
-                f"{counters[OVERFLOWS]} rows were not stored, because their lanes were full. "
+                f"{lost} rows were not stored, because their lanes were full. "
                 "A write ran without the host's check for room, as in a replayed CUDA graph."
             )
         if counters[NONFINITE] and not self._warned:

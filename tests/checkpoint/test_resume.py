@@ -236,3 +236,20 @@ def test_a_save_beside_a_writing_thread_is_consistent(tmp_path):
         stop.set()
         thread.join()
     assert saves == 3
+
+
+@pytest.mark.parametrize("stop", range(10, 26))
+def test_n_step_compactions_come_at_the_same_steps_after_a_resume(stop):
+    def go_on(buffer, steps):
+        sizes = []
+        for step in steps:
+            mask = [step % 2 == 0] if step in (14, 15) else None
+            buffer.add([step], [0], 0, [step], step % 7 == 0, mask=mask)
+            sizes.append(len(buffer))
+        return sizes
+
+    unbroken = rc.ReplayBuffer(16, n_step=4, retention=rc.KeepTop(0.5, 0))
+    go_on(unbroken, range(stop))
+    resumed = rc.ReplayBuffer(1)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert go_on(resumed, range(stop, 50)) == go_on(unbroken, range(stop, 50))

@@ -24,8 +24,10 @@ def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
     built = report["kernels"]
     assert {kernel["name"] for kernel in built} == set(re.findall(r"@Kernel\ndef (\w+)", SOURCES))
     assert report["recompiled"] == []
+    # A tile of 32 states of 256 bytes, over the threads of four warps, 16 bytes at a time.
+    least = 32 * 256 // (4 * (64 if target == "gfx942" else 32)) // 16
     for kernel in built[: report["usual"]]:
         if kernel["name"] in ("_move", "_write", "_gather"):
-            assert min(kernel["wide_loads"], kernel["wide_stores"]) >= 4, kernel
+            assert min(kernel["wide_loads"], kernel["wide_stores"]) >= least, kernel
         if kernel["name"] == "_move":
             assert kernel["spilled"] == 0

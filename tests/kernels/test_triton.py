@@ -98,7 +98,19 @@ def test_a_warm_step_keeps_to_its_budget_compactions_included(backend, retention
     assert watch.faults == []
 
 
-def test_a_masked_n_step_add_does_not_wait(backend):
+def test_n_step_adds_do_not_wait_even_to_compact(backend):
+    buffer = backend.buffer(16, num_envs=2, n_step=3, retention=rc.KeepTop(0.5, 0))
+    number = torch.rand(2, device=backend.device)
+    step = number, number, number, number, torch.tensor([True, False], device=backend.device)
+    for _ in range(9):
+        buffer.add(*step)
+    with watched(backend) as watch:
+        for _ in range(2):
+            buffer.add(*step)
+    assert (watch.launches.count("_move"), watch.faults) == (1, [])
+
+
+def test_a_masked_add_does_not_wait_while_there_is_room(backend):
     buffer = backend.buffer(40, num_envs=2, n_step=3)
     number = torch.rand(2, device=backend.device)
     step = number, number, number, number, number > 0.5

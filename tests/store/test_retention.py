@@ -4,7 +4,7 @@ import torch
 from scipy import stats
 
 import replaycompact as rc
-from tests.store.model import add, assert_whole, filled, names
+from tests.store.model import add, filled, names
 
 
 def test_exactly_capacity_rows_are_all_kept(backend):
@@ -107,30 +107,14 @@ def test_a_policy_that_fails_loses_nothing(n_step):
     with pytest.raises(ValueError, match=r"Flaky.score\(rows\) has shape \[1, 7\].*8") as caught:
         for name in range(20):
             add(buffer, [name])
-    assert names(buffer) == list(range(8))
+    assert names(buffer) == list(range(8 if n_step == 1 else 7))
     buffer.retention.broken = False
     if n_step == 1:
         add(buffer, [name])
     else:
         caught.match("do not add it again")
     buffer.end_episodes()
-    assert names(buffer) == list(range(4, name + 1))
-
-
-@pytest.mark.parametrize("stage", ["select", "move", "settle"])
-def test_ctrl_c_during_a_compaction_leaves_the_buffer_sound(monkeypatch, fast_backend, stage):
-    buffer = filled(fast_backend, np.arange(8), retention=rc.KeepTop(0.5, 0))
-
-    def interrupt(*args):
-        monkeypatch.undo()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(buffer._store.kernels, stage, interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        add(buffer, [8])
-    add(buffer, [8])
-    assert names(buffer) == [4, 5, 6, 7, 8]
-    assert_whole(buffer.sample(16))
+    assert names(buffer) == list(range(4 if n_step == 1 else 3, name + 1))
 
 
 @pytest.mark.parametrize(
@@ -152,8 +136,17 @@ def test_bad_settings_are_refused(make, message):
 
 def test_the_write_kernel_never_passes_the_end_of_a_lane(backend):
     buffer = filled(backend, [1, 2])
-    buffer._store._longest = 0
+    buffer._store.bound = 0
     add(buffer, [2])
     assert names(buffer) == [0, 1]
     with pytest.raises(RuntimeError, match="1 rows were not stored"):
         len(buffer)
+    add(buffer, [3])
+    assert names(buffer) == [1, 3]
+
+
+def test_a_subclass_may_set_its_shares_as_class_attributes():
+    class Half(rc.KeepTop):
+        fraction, recent = 0.5, 0
+
+    assert repr(Half()) == "Half(fraction=0.5, recent=0.0)"

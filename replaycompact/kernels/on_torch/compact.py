@@ -34,7 +34,7 @@ def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspa
 
 
 def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
-    holes, movers = plan.padded()
+    holes, movers = plan.padded(0, plan.most)
     for span, both_ways in zip(spans, exchange, strict=True):
         words = _words(span, plan.envs, plan.slots)
         env = torch.arange(plan.envs, device=holes.device)[:, None]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..finish import finish
 from ..state import (
     EMPTY,
     INFINITY,
@@ -48,15 +49,21 @@ def write(state: State, write: Write) -> None:
         errors = torch.where(finite, given & MAGNITUDE, errors)
         state.counters[NONFINITE] += (taken & ~finite & (given != NO_ERROR)).sum()
 
-    rows = state.rows.view(-1, state.row_bytes)
-    for column, (offset, size) in enumerate(state.columns):
-        source = write.sources[column]
-        if column == write.gate:
-            source = (~source).float() * write.value
-        rows[position, offset : offset + size] = as_bytes(source, envs * steps)
-    state.keys[position] = torch.where(taken, serial * envs + env, EMPTY).view(-1)
-    state.errors[position] = torch.where(taken, errors, EMPTY).reshape(-1)
-    state.masses[position] = torch.where(taken, mass_of(state, errors), 0).reshape(-1)
-    state.counts += taken.sum(1)
-    state.lengths.add_(taken.sum(1)).clamp_(max=state.slots)
-    refresh(state, position)
+    counts = state.counts + taken.sum(1)
+    lengths = (state.lengths + taken.sum(1)).clamp(max=state.slots)
+
+    def store() -> None:
+        rows = state.rows.view(-1, state.row_bytes)
+        for column, (offset, size) in enumerate(state.columns):
+            source = write.sources[column]
+            if column == write.gate:
+                source = (~source).float() * write.value
+            rows[position, offset : offset + size] = as_bytes(source, envs * steps)
+        state.keys[position] = torch.where(taken, serial * envs + env, EMPTY).view(-1)
+        state.errors[position] = torch.where(taken, errors, EMPTY).reshape(-1)
+        state.masses[position] = torch.where(taken, mass_of(state, errors), 0).reshape(-1)
+        state.counts.copy_(counts)
+        state.lengths.copy_(lengths)
+        refresh(state, position)
+
+    finish(store)

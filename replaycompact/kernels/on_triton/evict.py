@@ -25,7 +25,7 @@ def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
 def settle(state: State) -> None:
     state.index.view(torch.int32)[: state.capacity].fill_(-1)
     grid = (cdiv(state.capacity, _BLOCK.value),)
-    _settle(grid, state.device, header(state), state.ring, state.fans[0])
+    _settle(grid, state.device, header(state), state.index.data_ptr(), state.ring, state.fans[0])
     state.settled.copy_(state.counts)
     refresh(state, advance=False)
 
@@ -58,7 +58,7 @@ def _rank(
 
 
 @Kernel
-def _settle(s: Store, RING: tl.constexpr, LEAF: tl.constexpr) -> None:
+def _settle(s: Store, heads: tl.int64, RING: tl.constexpr, LEAF: tl.constexpr) -> None:
     envs = reveal(s.envs)
     capacity = envs * reveal(s.slots)
     position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
@@ -69,7 +69,8 @@ def _settle(s: Store, RING: tl.constexpr, LEAF: tl.constexpr) -> None:
     else:
         live = real & (position // envs < length)
         # The order of a chain depends on timing, but what a search of it finds does not.
-        head = s.index + bucket_of(key, capacity)
+        # The heads come as an address: through a tensor, ROCm fails to compile the exchange.
+        head = (heads + 4 * bucket_of(key, capacity)).to(tl.pointer_type(tl.int32))
         link = tl.atomic_xchg(head, position.to(tl.int32), live, sem="relaxed")
         tl.store(s.index + capacity + position, link, live)
     tl.debug_barrier()
