@@ -71,25 +71,28 @@ class CompactingSampler(PrioritizedSampler):
             self._expects_reset = False
             return
         index, errors = table.integers(index), as_tensor("priority", priority)
-        if errors.numel() == 1:
-            errors = errors.reshape(()).expand(index.shape)
-        elif index.ndim == 1 and errors.ndim == 2 and errors.shape == (1, len(index)):
-            errors = errors[0]
-        elif errors.shape[: index.ndim] != index.shape:
-            raise ValueError(
-                f"priority has shape {list(errors.shape)}, but index has {list(index.shape)}. "
-                "Pass one for each index, or a single number for all."
-            )
-        elif errors.numel() != index.numel():
-            errors = _reduce(errors.reshape(index.numel(), -1), self.reduction, dim=1)
+        if index.ndim != 1 or errors.shape != index.shape:
+            index, errors = index.reshape(-1), self._one_each(errors, index.shape).reshape(-1)
         added, self._added = self._added, None
         with table.store.lock:
-            keys, errors = table.keys(index).reshape(-1), errors.reshape(-1)
+            keys = table.keys(index)
             # `TensorDictReplayBuffer.add` follows each row with `default_priority`. To record
             # that would pass an inherited error off as measured, and it would never fall again.
             if added is not None and _is_echo(table.store, index, added, keys, errors):
                 return
             table.store.update(keys, errors)
+
+    def _one_each(self, errors: Tensor, shape: torch.Size) -> Tensor:
+        if errors.numel() == 1:
+            return errors.reshape(()).expand(shape)
+        if errors.shape in (shape, (*shape, 1), (1, *shape)):
+            return errors
+        if errors.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"priority has shape {list(errors.shape)}, but index has {list(shape)}. "
+                "Pass one for each index, or a single number for all."
+            )
+        return _reduce(errors.reshape(shape.numel(), -1), self.reduction, dim=1)
 
     def add(self, index: Any) -> None:
         self._added = index

@@ -123,7 +123,7 @@ class CompactingStorage(Storage):
         if axes == 2:
             # By time first, so that the newest rows are every env's newest.
             columns = {name: t.transpose(0, 1).flatten(0, 1) for name, t in columns.items()}
-        rows = {name: t[None] if axes else t[None, None] for name, t in columns.items()}
+        rows = {name: t.unsqueeze(0) if axes else t[None, None] for name, t in columns.items()}
         with table.store.lock:
             index = table.append(nodes, rows, count, None if buffer is None else _entry(buffer))
         return index if axes == 1 else index.view(lead[::-1]).t().contiguous()
@@ -156,8 +156,7 @@ class CompactingStorage(Storage):
                 if not len(self):
                     raise IndexError("The storage is empty. Add rows before you read any.")
                 slots = index if isinstance(index, slice) else table.slots(index)
-                single = isinstance(slots, Tensor) and not slots.ndim
-                columns, index = table.read(int(slots) if single else slots)
+                columns, index = table.read(slots)
         assert table.store.layout is not None
         named = dict(zip(table.store.layout.fields, columns, strict=True))
         rows = table.structure.join(named, index.shape, self.device)

@@ -66,10 +66,10 @@ class Structure:
                     for key in keys:
                         walk(f"{name}[{key!r}]", entries[key])
                     return
-            tensor = as_tensor(name, value)
-            if tensor.is_nested or tensor.layout != torch.strided:
+            tensor = value if isinstance(value, Tensor) else as_tensor(name, value)
+            if tensor.is_nested or tensor.layout is not torch.strided:
                 raise TypeError(f"{name} is ragged or sparse. Pad it, so that rows have one size.")
-            if 0 in tensor.shape[axes:]:
+            if not tensor.numel() and 0 in tensor.shape[axes:]:
                 dtype = str(tensor.dtype).removeprefix("torch.")
                 nodes[name] = Node("empty", (), tuple(tensor.shape[axes:]), dtype)
             else:

@@ -104,12 +104,14 @@ class Table:
     def _packed(self) -> Tensor:
         return self.store.state.rows.view(-1, self.store.state.row_bytes)
 
-    def read(self, slots: Tensor | slice | int) -> tuple[list[Tensor], Tensor]:
-        """Columns and indices. As in torch, an integer or a slice gives views."""
+    def read(self, slots: Tensor | slice) -> tuple[list[Tensor], Tensor]:
+        """Columns and indices. As in torch, one slot or a slice gives views."""
         layout, size = self.store.require_rows(), len(self.store)
-        columns = layout.views(self._packed()[:size][slots])
-        if isinstance(slots, Tensor):
-            columns = [column.contiguous() for column in columns]
+        if isinstance(slots, Tensor) and slots.ndim:
+            columns = [view.contiguous() for view in layout.views(self._packed()[slots])]
+        else:
+            at = slots if isinstance(slots, slice) else int(slots)
+            columns = [view[at] for view in layout.views(self._packed()[:size])]
         return columns, self.store.state.keys[:size][slots] + self.base
 
     def draw(self, size: int) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -130,6 +132,8 @@ class Table:
                 f"index is {given.dtype} {list(given.shape)}. Pass a batch's 'index', slots, or a "
                 "mask of all rows."
             )
+        if given.dtype == torch.int64 and given.device == self.store.device:
+            return given
         return moved(given.long(), self.store.device)
 
     def keys(self, index: Tensor) -> Tensor:

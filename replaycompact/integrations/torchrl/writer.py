@@ -44,6 +44,13 @@ class CompactingWriter(Writer):
         self._write_count += index.numel()
         return index
 
+    @property
+    def _cursor(self) -> int:
+        """The slot after the newest row, under the name that TorchRL's writers give it."""
+        table = self._storage._table
+        state = table.store.state
+        return table.written % state.slots if state.ring else len(table.store)
+
     def _empty(self, empty_write_count: bool = True) -> None:
         if empty_write_count:
             self._write_count = 0

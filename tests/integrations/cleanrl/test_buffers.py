@@ -1,0 +1,154 @@
+import importlib
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import replaycompact as rc
+
+spaces = pytest.importorskip("gymnasium.spaces")
+from replaycompact.integrations.cleanrl import PrioritizedReplayBuffer, ReplayBuffer  # noqa: E402
+
+BOX = spaces.Box(-1e6, 1e6, (3,))
+
+
+def fill(rb, steps):
+    """Row `i` has `i` in its observation and reward."""
+    for step in steps:
+        ids = step * rb.n_envs + np.arange(rb.n_envs)
+        obs = np.repeat(ids[:, None], 3, 1).astype(np.float64)
+        rb.add(obs, obs + 0.5, ids % 2, ids.astype(np.float64), ids % 3 == 0, {})
+
+
+def errors_by_id(rb):
+    stored = rb.buffer.contents()
+    return dict(zip(stored.reward.tolist(), rb.buffer.priorities(stored.key).tolist(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("observation_space", "action_space"),
+    [
+        (BOX, spaces.Discrete(4)),
+        (spaces.Box(0, 255, (2, 4, 4), np.uint8), spaces.MultiDiscrete([3, 4])),
+        (spaces.Box(-1, 1, (2,), np.float64), spaces.Box(-1, 1, (2, 3), np.float64)),
+        (spaces.Discrete(5), spaces.MultiBinary(3)),
+    ],
+)
+def test_samples_equal_those_of_the_buffer_that_cleanrls_is_taken_from(
+    observation_space, action_space
+):
+    stock = pytest.importorskip("stable_baselines3.common.buffers").ReplayBuffer
+    ours, theirs = (
+        cls(8, observation_space, action_space, "cpu", 2) for cls in (ReplayBuffer, stock)
+    )
+    for step in range(7):
+        obs, next_obs, action = (
+            np.stack([space.sample(), space.sample()])
+            for space in (observation_space, observation_space, action_space)
+        )
+        infos = [{"TimeLimit.truncated": step % 2 == 1}, {}]
+        for rb in (ours, theirs):
+            rb.add(obs, next_obs, action, 2.0 * step + np.arange(2), np.full(2, step > 4), infos)
+        assert (ours.size(), ours.full) == (theirs.size(), theirs.full)
+
+    data, expected = ours.sample(8), theirs.sample(500)
+    assert sorted(data.rewards[:, 0].tolist()) == list(range(6, 14))
+    same = (data.rewards == expected.rewards.T).int().argmax(1)
+    for name in ("observations", "actions", "next_observations", "dones", "rewards"):
+        torch.testing.assert_close(getattr(data, name), getattr(expected, name)[same])
+    assert data.weights.tolist() == [1] * 8
+
+
+def test_a_relabelled_space_casts_as_cleanrls_sac_expects():
+    space = spaces.Box(-1e6, 1e6, (3,), np.float64)
+    space.dtype = np.float32
+    rb = ReplayBuffer(8, space, spaces.Discrete(2), "cpu", handle_timeout_termination=False)
+    fill(rb, range(3))
+    assert rb.sample(2).observations.dtype == torch.float32
+
+
+def test_an_update_after_a_compaction_reaches_its_own_row():
+    options = {"priority": rc.Proportional(1, 1, 0), "retention": rc.KeepTop(0.5, 0)}
+    rb = ReplayBuffer(16, BOX, spaces.Discrete(2), "cpu", n_envs=2, **options)
+    fill(rb, range(8))
+    late = rb.sample(16)
+    rb.update_priorities(late.indices, late.rewards + 1)
+    fill(rb, [8])
+    rb.update_priorities(late.indices, late.rewards + 100)
+    assert errors_by_id(rb) == {i: 100 + i if i < 16 else 16 for i in range(8, 18)}
+    data = pickle.loads(pickle.dumps(rb)).sample(200)
+    ids = data.rewards[:, 0]
+    torch.testing.assert_close(data.weights, 16 / torch.where(ids < 16, 100 + ids, 16))
+    torch.testing.assert_close(data.next_observations[:, 0], ids + 0.5)
+
+
+def test_reset_forgets_every_row():
+    rb = ReplayBuffer(4, BOX, spaces.Discrete(2))
+    fill(rb, range(6))
+    rb.reset()
+    fill(rb, [9])
+    assert rb.sample(3).rewards.tolist() == [[9]] * 3
+
+
+def test_priorities_that_are_never_updated_are_reported():
+    rb = ReplayBuffer(4, BOX, spaces.Discrete(2), priority=rc.Proportional())
+    fill(rb, range(2))
+    with pytest.warns(RuntimeWarning, match="no TD error has been reported") as caught:
+        for _ in range(1100):
+            rb.sample(1)
+    assert len(caught) == 1
+
+
+def test_the_atari_scripts_memory_flag_warns():
+    with pytest.warns(UserWarning, match="twice the memory"):
+        ReplayBuffer(4, BOX, spaces.Discrete(2), "cpu", 1, True, False)
+
+
+def rainbow_step(rb, i, done=False, **more):
+    obs = np.full((1, 2, 2), i, np.uint8)
+    rb.add(obs, np.array([i % 3]), np.array([2.0**i]), obs + 1, np.array([done]), **more)
+
+
+def test_rainbows_samples_hold_n_step_returns():
+    rb = PrioritizedReplayBuffer(8, (2, 2), "cpu", 2, 0.5, 1.0, 0.5, 0.0)
+    for i in range(5):
+        rainbow_step(rb, i, done=i == 2, truncated=i == 4)
+    data = rb.sample(rb.size)
+    data = type(data)(*(field[data.observations[:, 0, 0].argsort()] for field in data))
+    assert data.observations.dtype == torch.uint8
+    assert data.next_observations[:, 0, 0].tolist() == [2, 3, 3, 5, 5]
+    assert data.actions.tolist() == [[0], [1], [2], [0], [1]]
+    assert data.rewards.tolist() == [[2], [4], [4], [16], [16]]
+    assert data.dones.tolist() == [[False], [True], [True], [False], [False]]
+    assert data.discounts.tolist() == [[0.25], [0], [0], [0.25], [0.5]]
+
+    rb.update_priorities(data.indices.tolist(), np.array([0, 0, 0, -4, 16], np.float32))
+    assert rb.sample(20).weights.unique().tolist() == [0.5, 1]
+    rb.beta = 1.0
+    weights = rb.sample(20).weights
+    assert (weights.shape, weights.unique().tolist()) == ((20, 1), [0.25, 1])
+
+
+def test_rainbows_update_after_a_compaction_reaches_its_own_row():
+    rb = PrioritizedReplayBuffer(4, (2, 2), "cpu", 1, 0.5, retention=rc.KeepTop(0.5, 0))
+    for i in range(4):
+        rainbow_step(rb, i)
+    late = rb.sample(4)
+    rainbow_step(rb, 4)
+    rb.update_priorities(late.indices, 3 * late.rewards)
+    assert errors_by_id(rb) == {4: 12, 8: 24, 16: 1}
+
+
+def test_rainbow_refuses_several_envs():
+    rb = PrioritizedReplayBuffer(4, (3,), "cpu", 1, 0.5)
+    with pytest.raises(ValueError, match=r"obs has shape \[2, 3\]"):
+        rb.add(np.zeros((2, 3)), 0, 0, np.zeros((2, 3)), False)
+
+
+def test_a_missing_extra_names_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium", None)
+    monkeypatch.delitem(sys.modules, "replaycompact.integrations.cleanrl")
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[cleanrl\]"'):
+        importlib.import_module("replaycompact.integrations.cleanrl")

@@ -1,0 +1,195 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+import replaycompact as rc
+
+pytest.importorskip("torchrl")
+from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, tensorclass
+from torchrl.collectors import Collector
+from torchrl.data import ReplayBuffer
+from torchrl.envs import PendulumEnv, RenameTransform, SerialEnv
+
+from replaycompact.integrations.torchrl import (
+    CompactingSampler,
+    CompactingStorage,
+    CompactingWriter,
+    make_replay_buffer,
+)
+
+
+def plain(capacity, **options):
+    storage = CompactingStorage(capacity, **options)
+    return ReplayBuffer(storage=storage, sampler=CompactingSampler(), writer=CompactingWriter())
+
+
+def varied(start, stop):
+    ids = torch.arange(start, stop)
+    count = len(ids)
+    return TensorDict(
+        id=ids,
+        pixels=ids.to(torch.uint8)[:, None, None].expand(-1, 3, 5),
+        half=ids.bfloat16(),
+        nothing=torch.zeros(count, 0),
+        agents=TensorDict(
+            done=(ids[:, None, None] + torch.arange(2)[:, None]) % 2 == 0, batch_size=[count, 2]
+        ),
+        info=TensorDict({}, [count]),
+        task=NonTensorStack(*[NonTensorData(f"task {i % 3}") for i in range(start, stop)]),
+        batch_size=[count],
+    )
+
+
+def assert_are_varied(batch):
+    expected = varied(0, 200)[batch["id"]]
+    assert set(batch.keys()) - {"index", "priority_weight", "td_error"} == set(expected.keys())
+    assert batch["agents"].batch_size == expected["agents"].batch_size
+    assert list(batch["task"]) == list(expected["task"])
+    for key in ("pixels", "half", "nothing", ("agents", "done")):
+        torch.testing.assert_close(batch[key], expected[key], rtol=0, atol=0)
+
+
+def test_any_tensordict_survives_batches_of_any_length():
+    rb, start = make_replay_buffer(32), 0
+    for count in (1, 7, 24, 3, 100, 2):
+        assert rb.extend(varied(start, start + count)).shape == (count,)
+        start += count
+        assert_are_varied(rb.sample(16))
+        assert rb.write_count == start
+        assert start - 1 in rb[:]["id"]
+    assert rb.storage.stats()["compactions"] > 10
+
+
+@tensorclass
+class Pair:
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+def test_tensorclasses_pytrees_and_lists_come_back_as_they_went_in():
+    ids = torch.arange(4)
+    rb = plain(8)
+    rb.extend(Pair(a=ids, b=-ids, batch_size=[4]))
+    batch = rb.sample(5)
+    assert isinstance(batch, Pair)
+    assert torch.equal(batch.a, -batch.b)
+
+    rb = plain(8)
+    rb.extend({"index": ids, 3: (ids + 1, [ids + 2])})
+    rb.extend([{"index": 9, 3: (10, [11])}])
+    assert rb[4] == {"index": 9, 3: (10, [11])}
+
+    rb = plain(8)
+    rb.extend(lazy_stack([TensorDict(x=torch.full((2,), i)) for i in range(3)]))
+    assert rb[:]["x"].tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_a_collectors_batches_are_stored_by_step_with_every_envs_newest():
+    collector = Collector(SerialEnv(3, PendulumEnv), None, frames_per_batch=24, total_frames=96)
+    rb = make_replay_buffer(24, ndim=2, retention=rc.KeepTop(0.5, 0.5))
+    for data in collector:
+        index = rb.extend(data)
+        assert index.shape == (3, 8)
+        assert (rb[index[:, -4:]].exclude("index") == data[:, -4:]).all()
+    collector.shutdown()
+    assert rb.write_count == 96
+    assert rb.sample(5).batch_size == (5,)
+
+
+def test_transforms_run_on_the_way_in_and_out():
+    rb = make_replay_buffer(4, transform=RenameTransform(["x"], ["y"]))
+    rb.append_transform(lambda data: data.set("x", data["x"] * 2), invert=True)
+    rb.extend(TensorDict(x=torch.full((6,), 3), batch_size=[6]))
+    assert rb.sample(3)["y"].tolist() == [6] * 3
+
+
+def test_writes_in_place_reach_the_storage_and_samples_do_not():
+    rb = make_replay_buffer(8)
+    index = rb.extend(TensorDict(x=torch.zeros(4), y=torch.zeros(4), batch_size=[4]))
+    rb.sample(8)["x"].fill_(9)
+    rb.set_("y", torch.ones(4))
+    rb.set_at_("x", torch.tensor(1.0), 1)
+    rb[index[2:3]] = TensorDict(x=torch.tensor([2.0]), batch_size=[1])
+    rb[-1] = TensorDict(x=torch.tensor(3.0))
+    assert rb[:]["x"].tolist() == [0, 1, 2, 3]
+    assert rb[:]["y"].tolist() == [1] * 4
+
+
+def test_a_new_entry_is_taken_with_a_warning_and_a_missing_one_is_refused():
+    rb = make_replay_buffer(8)
+    rb.extend(TensorDict(x=[1, 2], batch_size=[2]))
+    with pytest.warns(UserWarning, match=r"new entries data\['loc'\]"):
+        rb.extend(TensorDict(loc=[0.5], x=[3], batch_size=[1]))
+    with pytest.raises(ValueError, match=r"data\['loc'\] is missing"):
+        rb.extend(TensorDict(x=[4], batch_size=[1]))
+    with pytest.raises(ValueError, match=r"data\['x'\] has shape"):
+        rb.extend(TensorDict(loc=[0.5], x=[[4, 4]], more=[1], batch_size=[1]))
+    assert rb[:].exclude("index").to_dict().keys() == {"x", "loc"}
+    assert (rb[:]["x"].tolist(), rb[:]["loc"].tolist()) == ([1, 2, 3], [0, 0, 0.5])
+    assert rb.write_count == 3
+
+
+def by_files(rb, folder):
+    rb.dumps(folder)
+    twin = make_replay_buffer(32, batch_size=8, prefetch=1)
+    twin.loads(folder)
+    return twin
+
+
+def by_state_dict(rb, folder):
+    torch.save(rb.state_dict(), folder / "state.pt")
+    twin = make_replay_buffer(32, batch_size=8, prefetch=1)
+    twin.load_state_dict(torch.load(folder / "state.pt", weights_only=False))
+    return twin
+
+
+def by_pickle(rb, folder):
+    return pickle.loads(pickle.dumps(rb))
+
+
+def by_deepcopy(rb, folder):
+    return copy.deepcopy(rb)
+
+
+@pytest.mark.parametrize("twin_of", [by_files, by_state_dict, by_pickle, by_deepcopy])
+def test_a_restored_buffer_goes_on_as_the_original(twin_of, tmp_path):
+    def step(rb, start):
+        rb.extend(varied(start, start + 10))
+        batch = rb.sample()
+        rb.synchronize()
+        rb.update_tensordict_priority(batch.set("td_error", batch["id"] % 7 + 1.0))
+        return batch
+
+    rb = make_replay_buffer(32, alpha=0.9, batch_size=8, prefetch=1)
+    rb.extend(varied(0, 5))
+    rb.empty()
+    for start in range(0, 50, 10):
+        step(rb, start)
+    rb.sampler.beta = 0.8
+    twin = twin_of(rb, tmp_path)
+    assert (twin.write_count, twin.sampler.alpha, twin.sampler.beta) == (50, 0.9, 0.8)
+    for start in range(50, 100, 10):
+        ours, theirs = step(rb, start), step(twin, start)
+        assert_are_varied(theirs)
+        assert (ours.exclude("task") == theirs.exclude("task")).all()
+
+
+def test_a_policy_of_your_own_reads_entries_by_their_expressions():
+    class KeepRewarding(rc.Retention):
+        def score(self, rows):
+            return getattr(rows, "data['next']['reward']")
+
+    rb = make_replay_buffer(4, retention=KeepRewarding(0.5, 0))
+    rb.extend(TensorDict({("next", "reward"): torch.tensor([[5.0], [1], [7], [2], [0]])}, [5]))
+    assert sorted(rb[:]["next", "reward"][:, 0].tolist()) == [0, 5, 7]
+
+
+def test_a_collector_can_write_to_the_buffer_itself():
+    rb = make_replay_buffer(16)
+    collector = Collector(PendulumEnv(), frames_per_batch=10, total_frames=40, replay_buffer=rb)
+    for _ in collector:
+        assert rb.sample(4)["next", "reward"].shape == (4, 1)
+    collector.shutdown()
+    assert (rb.write_count, rb.storage.stats()["compactions"]) == (40, 6)
