@@ -41,7 +41,7 @@ PENDULUM = {
 # The agent, its task, its steps and its settings.
 RECIPES: dict[str, tuple[Any, str, int, dict[str, Any]]] = {
     "dqn": (DQN, "CartPole-v1", 50_000, CARTPOLE),
-    "sac": (SAC, "Pendulum-v1", 5000, PENDULUM),
+    "sac": (SAC, "Pendulum-v1", 8000, PENDULUM),
 }
 
 

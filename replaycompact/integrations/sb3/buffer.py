@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Self
@@ -13,6 +14,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
@@ -101,7 +103,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         # A store of one slot a lane checks the options now, and shows what a row weighs.
         self._row_bytes = stock.row_bytes(buffer_for(*self._spaces, self.n_envs, **self._options))
         self._history = steps.History()
-        self._feedback: tracing.Feedback | None = None
+        # Weak, since a cycle would keep a discarded buffer's memory until the next collection.
+        self._feedback: weakref.ref[tracing.Feedback] | None = None
         self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -145,7 +148,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         # By now the networks have their memory, and a loaded buffer knows its new agent's device.
         device = self.storage_device
         if device == "auto":
-            device = options.storage_for(self.device, self._capacity, self._row_bytes)
+            device = options.storage_for(get_device(self.device), self._capacity, self._row_bytes)
         device = devices.resolve("storage_device", device)
         capacity = self._capacity if self._saved is None else self.n_envs
         store = buffer_for(*self._spaces, capacity, device=device, **self._options)
@@ -190,8 +193,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         batch = self._served(store.sample(batch_size), env)
         rewards = batch.reward.unsqueeze(1)
         if self.auto_priorities:
-            self._feedback = tracing.Feedback(batch.weight, partial(self._update, batch.key))
-            rewards = tracing.trace(rewards, self._feedback)
+            feedback = tracing.Feedback(batch.weight, partial(self._update, batch.key))
+            rewards, self._feedback = tracing.trace(rewards, feedback), weakref.ref(feedback)
         drawn = samples.samples_of(batch, rewards, discounts=self._n_steps > 1)
         if not self.auto_priorities:
             drawn._weights = batch.weight
@@ -206,8 +209,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         They take the place of the automatic ones for the latest batch.
         """
         self._update(keys, td_error)
-        if self._feedback is not None:
-            self._feedback.report = None
+        if self._feedback is not None and (feedback := self._feedback()) is not None:
+            feedback.report = None
 
     def _update(self, keys: Any, td_error: Any) -> None:
         self._current.update_priorities(keys, td_error)
@@ -278,6 +281,8 @@ class PrioritizedReplayBuffer(StockAttributes):
     def __getstate__(self) -> dict[str, Any]:
         # Pickle cannot name a user's policy class that came back from model.load.
         state = vars(self) | {"_feedback": None, "_options": cloudpickle.dumps(self._options)}
+        # Whoever loads this has not seen the warnings, and may train another agent.
+        state |= {"_unanswered": 0, "_warned_unanswered": False, "_warned_clipping": False}
         if (writer := state.pop("_writer", None)) is not None:
             store = writer.flushed()
             # Pickle writes arrays without the copy that it makes of tensors.

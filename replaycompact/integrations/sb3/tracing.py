@@ -38,6 +38,7 @@ _RECAST = _functions(
     "detach clone contiguous to float double type_as view view_as reshape flatten squeeze "
     "unsqueeze expand expand_as"
 )
+_OVERWRITE = _functions("copy index_copy index_put scatter t transpose")
 
 
 class Feedback:
@@ -108,6 +109,8 @@ class Traced(Tensor):
                 return _passed_on(result, args, adds=func in _BOOTSTRAP)
             if func in _RECAST or (func is Tensor.__getitem__ and _takes_all_rows(args[1])):
                 return _passed_on(result, args[:1], adds=False)
+            if func in _OVERWRITE and type(result) is Traced:
+                result._feedback = None
             return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -117,10 +120,10 @@ class Traced(Tensor):
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
-def trace(fresh: Tensor, feedback: Feedback) -> Traced:
-    """Mark a tensor that nobody else holds, without the new one that `as_subclass` would make."""
-    fresh.__class__ = Traced
-    traced = cast(Traced, fresh)
+def trace(tensor: Tensor, feedback: Feedback) -> Traced:
+    """Mark the tensor itself, which is quicker than the new one that `as_subclass` makes."""
+    tensor.__class__ = Traced
+    traced = cast(Traced, tensor)
     traced._feedback = feedback
     return traced
 
@@ -143,18 +146,19 @@ def _compared(func: Any, first: Any = None, second: Any = None) -> tuple[Tensor,
 
 def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool) -> Any:
     sources = [arg for arg in args if type(arg) is Traced]
-    if not sources or not isinstance(result, Tensor):
+    if not sources or type(result) not in (Tensor, Traced):
         return result
-    feedback, is_target = sources[0]._feedback, False
+    feedback = sources[0]._feedback
+    is_target = adds and len(args) > 1 and isinstance(args[1], Tensor)
     for source in sources:
         is_target |= source._is_target
         if source._feedback is not feedback:
-            return result
-    if feedback is None or not result.ndim or result.shape[0] != feedback.rows:
-        return result
-    traced = result if type(result) is Traced else trace(result, feedback)
-    traced._is_target = is_target or (adds and len(args) > 1 and isinstance(args[1], Tensor))
-    return traced
+            feedback = None
+    if feedback is not None and result.ndim and result.shape[0] == feedback.rows:
+        trace(result, feedback)._is_target = is_target
+    elif type(result) is Traced:
+        result._feedback = None
+    return result
 
 
 def _takes_all_rows(index: Any) -> bool:

@@ -59,7 +59,11 @@ def pytest_collection():
         return (yield)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    # These have no replay buffer. Not by -k, which ignores case and finds "PPO" in "MlpPolicy".
+    on_policy = [item for item in items if "A2C" in item.name or "PPO" in item.name]
+    config.hook.pytest_deselected(items=on_policy)
+    items[:] = [item for item in items if item not in on_policy]
     for item in items:
         for start, reason in CANNOT_APPLY.items():
             if item.name.startswith(start):

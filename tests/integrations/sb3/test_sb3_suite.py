@@ -26,10 +26,9 @@ def test_sb3s_own_tests_pass(tmp_path):
             if (name := Path(member.name).name) in (*FILES, "pyproject.toml"):
                 (tmp_path / name).write_bytes(source.extractfile(member).read())
 
-    # The on-policy agents have no replay buffer.
-    options = ["-p", "sb3_substitute", "-q", "-rxsf", "-k", "not A2C and not PPO"]
+    options = ["-p", "sb3_substitute", "-q", "-rxsf", "-m", "not expensive"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "-m", "not expensive", *FILES],
+        [sys.executable, "-m", "pytest", *options, *FILES],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
         capture_output=True,

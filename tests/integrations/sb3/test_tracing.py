@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -172,3 +173,24 @@ def test_samples_can_be_copied(clone):
     samples = make().sample(4)
     twin = clone(samples)
     assert torch.equal(twin.rewards, samples.rewards) and torch.equal(twin.keys, samples.keys)
+
+
+def test_a_reused_target_never_reports_to_an_earlier_batch():
+    buffer, target = make(), torch.empty(ROWS, 1)
+    for _ in range(2):
+        samples, q, _, _ = draw(buffer)
+        target.copy_(torch.ones(ROWS, 1))
+        target += samples.rewards
+        F.mse_loss(q, target)
+    rows = buffer.store.contents()
+    errors = buffer.store.priorities(rows.key)
+    assert ((errors == rows.reward + 1) | (errors == rows.reward + 100)).all()
+    assert errors.min() < 100
+
+
+def test_a_discarded_buffer_is_freed_at_once():
+    buffer = make()
+    buffer.sample(2)
+    alive = weakref.ref(buffer)
+    del buffer
+    assert alive() is None
