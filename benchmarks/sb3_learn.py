@@ -14,11 +14,11 @@ from .harness import Contender, Report, at_least
 
 STOCK, OURS = "SB3, uniform", "replaycompact"
 # The agent, its task, and the env steps in one turn.
-CASES = [(DQN, "CartPole-v1", 400), (SAC, "Pendulum-v1", 25)]
+CASES = [(DQN, "CartPole-v1", 200), (SAC, "Pendulum-v1", 10)]
 
 
 def run(report: Report) -> None:
-    rounds, rows = (2, 200) if report.small else (60, 20_000)
+    rounds, rows = (2, 200) if report.small else (120, 20_000)
     for agent, task, steps in CASES:
         case = f"{agent.__name__} on {task}, SB3's defaults"
         contenders = {
