@@ -157,14 +157,15 @@ class ReplayBuffer:
                 "[None] in front for a single env, or one step to add."
             )
         steps = reward.shape[1]
-        never = self._untruncated[:, None].expand(-1, steps)
+        if truncated is None:
+            truncated = self._untruncated[:, None].expand(-1, steps)
         values = {
             "obs": obs,
             "action": action,
             "extras": extras,
             "next_obs": next_obs,
             "terminated": terminated,
-            "truncated": never if truncated is None else truncated,
+            "truncated": truncated,
             "reward": reward,
         }
         with self._store.lock:

@@ -29,7 +29,7 @@ class Folder:
             n,
             device,
             held=[
-                make(torch.uint8, envs, n if i < first else 1, column.nbytes)
+                make(torch.uint8, n if i < first else 1, envs, column.nbytes).transpose(0, 1)
                 for i, column in enumerate(layout.columns[:REWARD])
             ],
             rewards=make(torch.float32, envs, n),

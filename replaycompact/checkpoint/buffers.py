@@ -76,7 +76,7 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
         snapshot.stream("pending.rewards", torch.float32, (store.envs, n))
         folder = Folder(store, store.layout, n, gamma)
         for name, tensor in _waiting(folder.pending).items():
-            snapshot.fill(name, tensor)
+            tensor.copy_(snapshot.fill(name, tensor.contiguous()))
         audit.cursors(snapshot, folder.pending)
         filled = int((store.state.lengths + folder.pending.counts).max())
         store.bound, store.exact = max(bound, filled), bool(exact)

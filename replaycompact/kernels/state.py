@@ -97,6 +97,7 @@ class State:
 
         self.counts = zeros(envs, torch.int64, device)  # rows ever written to each lane
         self.lengths = zeros(envs, torch.int64, device)
+        self.taken = zeros(envs, torch.int32, device)  # by the write under way, and not yet counted
         self.settled = zeros(envs, torch.int64, device)  # `counts` when rows last moved
         # A chained hash table from key to position, as int32 heads and then links. It covers the
         # rows older than `settled`; newer ones, and a ring's, are found by arithmetic.
@@ -169,7 +170,7 @@ class Pending:
     n: int
     device: torch.device
     # uint8 `[envs, n, bytes]` for what a row takes from its first step, and `[envs, 1, bytes]`
-    # for what it takes from its last.
+    # for what it takes from its last. In memory they are time-major.
     held: Sequence[Tensor]
     rewards: Tensor  # float32 [envs, n]
     errors: Tensor  # int32 [envs, n], the bits of each step's error

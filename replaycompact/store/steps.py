@@ -19,7 +19,9 @@ def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -
     peaks = None
     if stop - start > 1 and (wraps or errors is not None):
         peaks = _peaks(state, stop - start, errors, order, wraps)
-    sources = [source[:, start:stop] for source in write.sources]
+    sources = write.sources
+    if stop - start != write.steps:
+        sources = [source[:, start:stop] for source in sources]
     return Write(sources, stop - start, errors, order, peaks, write.gate, write.value)
 
 

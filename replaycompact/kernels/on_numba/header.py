@@ -38,6 +38,7 @@ class Store(NamedTuple):
     settled: Pointer
     counters: Pointer
     law: Pointer
+    taken: Pointer
     levels: Pointer
     columns: Pointer
 
@@ -48,7 +49,7 @@ def header(state: State) -> int:
         queue = state.workspace._take("queue", len(state.masses) // 16, torch.int32, state.device)
         arrays = [state.rows, state.keys, state.errors, state.masses, state.sums, state.peaks]
         arrays += [state.lows, state.index, state.dirty, queue, state.counts, state.lengths]
-        arrays += [state.settled, state.counters, state.law]
+        arrays += [state.settled, state.counters, state.law, state.taken]
         state.bound = array(
             "q",
             [
@@ -64,12 +65,12 @@ def header(state: State) -> int:
 
 @helper
 def unpack(address: int) -> Store:
-    h, levels = at(address, np.int64), address + 8 * 22
+    h, levels = at(address, np.int64), address + 8 * 23
     return Store(
         h[0], h[1], h[0] * h[1], h[2], h[3], h[4], h[5], h[6],
         h[7], h[8], h[9], h[10], h[11], h[12], h[13], h[14],
         at(h[15], np.uint8), at(h[16], np.int32),
         at(h[17], np.int64), at(h[18], np.int64), at(h[19], np.int64),
-        at(h[20], np.int64), at(h[21], np.float64),
+        at(h[20], np.int64), at(h[21], np.float64), at(h[22], np.int32),
         at(levels, np.int64), at(levels + 8 * h[4], np.int64),
     )  # fmt: skip

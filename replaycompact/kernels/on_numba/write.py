@@ -18,16 +18,13 @@ from ..state import (
     Write,
 )
 from .header import Store, header, unpack
-from .machine import (
-    address_of,
-    at,
-    copy_bytes,
-    helper,
-    kernel,
-    words,
-)
+from .machine import Pointer, address_of, at, copy_bytes, helper, kernel, on_stack, words
 from .threads import Parallel
 from .tree import law_of, mass_of, peak_of, refresh, touch
+
+Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
+
+_BLOCK = 512
 
 
 def write(state: State, write: Write) -> None:
@@ -42,18 +39,33 @@ def write(state: State, write: Write) -> None:
 
 
 @helper
-def _order(orders: tuple[int, int, int], env: int, step: int) -> int:
+def _wanted(orders: Orders, start: int, stop: int, numbers: Pointer, places: Pointer) -> int:
+    """List the rows of a block that are not skipped, and each one's place in its lane's write.
+
+    Masks are unpredictable, and with n-step returns they skip most rows, so this has no branches.
+    """
     address, itemsize, steps = orders
-    if itemsize == 0:
-        return step + 1
-    if itemsize == 1:
-        return 1 if at(address, np.uint8)[env] else 0
-    return at(address, np.int32)[env * steps + step]
+    count, step = 0, start % steps
+    for number in range(start, stop):
+        if itemsize == 4:
+            order = np.int64(at(address, np.int32)[number])
+        elif itemsize == 1:
+            order = np.int64(at(address, np.uint8)[number] != 0)
+        else:
+            order, step = step + 1, step + 1 if step + 1 < steps else 0
+        numbers[count], places[count] = number, order - 1
+        count += order != 0
+    return count
 
 
 @helper
-def _slot(s: Store, env: int, order: int) -> int:
-    return (s.counts[env] + order - 1) % s.slots if s.ring else s.lengths[env] + order - 1
+def _env_of(number: int, steps: int) -> np.int64:
+    return np.int64(number if steps == 1 else np.uint32(number) // np.uint32(steps))
+
+
+@helper
+def _slot(s: Store, env: np.int64, place: int) -> int:
+    return (s.counts[env] + place) % s.slots if s.ring else s.lengths[env] + place
 
 
 @Parallel
@@ -61,57 +73,55 @@ def _copy(first: int, last: int, job: int) -> None:
     orders = words(job, 3)
     h, gate, value = words(job + 8 * 3, 3)
     s, steps, sources = unpack(h), orders[2], at(job + 8 * 6, np.int64)
-    env, step = first // steps, first % steps - 1
-    for _ in range(first, last):
-        step += 1
-        if step == steps:
-            env, step = env + 1, 0
-        order = _order(orders, env, step)
-        if order == 0:
-            continue
-        slot = _slot(s, env, order)
-        if slot >= s.slots:
-            continue
-        row = s.rows + (slot * s.envs + env) * s.row_bytes
-        for column in range(s.width):
-            to, entry = row + s.columns[2 * column], 3 * column
-            source = sources[entry] + env * sources[entry + 1] + step * sources[entry + 2]
-            if column == gate:
-                at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else value
-            else:
-                copy_bytes(to, source, s.columns[2 * column + 1])
+    numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
+    for start in range(first, last, _BLOCK):
+        for i in range(_wanted(orders, start, min(start + _BLOCK, last), numbers, places)):
+            env = _env_of(numbers[i], steps)
+            step, slot = numbers[i] - env * steps, _slot(s, env, places[i])
+            if slot >= s.slots:
+                continue
+            row = s.rows + (slot * s.envs + env) * s.row_bytes
+            for column in range(s.width):
+                to, entry = row + s.columns[2 * column], 3 * column
+                source = sources[entry] + env * sources[entry + 1] + step * sources[entry + 2]
+                if column == gate:
+                    at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else value
+                else:
+                    copy_bytes(to, source, s.columns[2 * column + 1])
 
 
 @kernel
-def _commit(h: int, orders: tuple[int, int, int], errors: int, peaks: int) -> None:
+def _commit(h: int, orders: Orders, errors: int, peaks: int) -> None:
     """Give the copied rows their keys and masses, and advance the lanes."""
     s, steps = unpack(h), orders[2]
+    numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     peak = peak_of(s.peaks + 4 * s.levels[s.depth - 1])
     queued, known, mass = 0, INFINITY, np.float32(0)
-    for env in range(s.envs):
-        taken = 0
-        for step in range(steps):
-            order = _order(orders, env, step)
-            if order == 0:
-                continue
-            slot = _slot(s, env, order)
+    for start in range(0, s.envs * steps, _BLOCK):
+        stop = min(start + _BLOCK, s.envs * steps)
+        for i in range(_wanted(orders, start, stop, numbers, places)):
+            env = _env_of(numbers[i], steps)
+            slot = _slot(s, env, places[i])
             if slot >= s.slots:
                 s.counters[OVERFLOWS] += 1
                 continue
-            given = at(errors, np.int32)[env * steps + step] if errors else NO_ERROR
+            given = at(errors, np.int32)[numbers[i]] if errors else NO_ERROR
             bits = given & MAGNITUDE
             if bits >= INFINITY:
-                s.counters[NONFINITE] += given != NO_ERROR
-                bits = at(peaks, np.int32)[step] if peaks else peak
+                if given != NO_ERROR:
+                    s.counters[NONFINITE] += 1
+                bits = at(peaks, np.int32)[numbers[i] - env * steps] if peaks else peak
                 bits = (ONE if bits < 0 else bits) | UNMEASURED
             if bits != known:
                 known, mass = bits, mass_of(law_of(s), bits)
             position = slot * s.envs + env
-            at(s.keys, np.int64)[position] = (s.counts[env] + order - 1) * s.envs + env
+            at(s.keys, np.int64)[position] = (s.counts[env] + places[i]) * s.envs + env
             at(s.errors, np.int32)[position] = bits
             at(s.masses, np.float32)[position] = mass
             queued = touch(s, position, queued)
-            taken += 1
-        s.counts[env] += taken
-        s.lengths[env] = min(s.lengths[env] + taken, s.slots)
+            s.taken[env] += 1
+    for env in range(s.envs):
+        s.counts[env] += s.taken[env]
+        s.lengths[env] = min(s.lengths[env] + s.taken[env], s.slots)
+        s.taken[env] = 0
     refresh(h, queued)

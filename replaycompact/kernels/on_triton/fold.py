@@ -66,7 +66,7 @@ def _fold(
             bits = tl.load(error + env, active).to(tl.int32, bitcast=True)
         tl.store(errors + env * N + newest, bits, active)
         for c in tl.static_range(len(COLUMNS)):
-            row = env * COLUMNS[c][2] + newest % COLUMNS[c][2]
+            row = (newest % COLUMNS[c][2]).to(tl.int64) * envs + env
             to = reveal(places[c][2]) + row * COLUMNS[c][0]
             source = reveal(places[c][0]) + env * reveal(places[c][1])
             copy_rows(to, source, active, COLUMNS[c][0], COLUMNS[c][1])

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..state import State, zeros
+from ..state import State
 from .launch import hide
 
 
@@ -25,7 +25,7 @@ class Store(NamedTuple):
     counts: Any
     lengths: Any
     settled: Any
-    taken: Any  # rows that each lane has taken and not yet counted
+    taken: Any
     counters: Any
     law: Any
 
@@ -36,9 +36,8 @@ def header(state: State) -> Store:
         # A ring has no index, and a kernel cannot take a null pointer.
         index = s.errors if s.ring else s.index.view(torch.int32)
         envs, slots, top = hide(s.envs, s.slots, s.levels[1])
-        taken = zeros(s.envs, torch.int32, s.device)
         state.bound = Store(
             envs, slots, s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows, top, s.dirty,
-            index, s.counts, s.lengths, s.settled, taken, s.counters, s.law,
+            index, s.counts, s.lengths, s.settled, s.taken, s.counters, s.law,
         )  # fmt: skip
     return state.bound
