@@ -1,6 +1,7 @@
 """TD3 on many pendulums written in torch, so that envs, buffer and networks share one device.
 
-Between logs, nothing in the training loop reads a value back from the device.
+Between logs, nothing in the training loop reads a value back from the device. Only the critics
+have target networks.
 """
 
 import copy
@@ -24,7 +25,7 @@ class Args:
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
     log_dir: Path = Path("runs")
     """where TensorBoard's files go"""
-    steps: int = 3_000
+    steps: int = 6_000
     """vector steps, each followed by one update"""
     num_envs: int = 256
     slots: int = 400
@@ -34,6 +35,7 @@ class Args:
     width: int = 64
     """units in each hidden layer"""
     learning_rate: float = 2e-3
+    """the critics' at the start, and twice the actor's; both fall to 0"""
     learning_starts: int = 20
     """vector steps before the first update"""
     tau: float = 0.05
@@ -125,7 +127,10 @@ def main(args: Args) -> None:
         if step < args.learning_starts:
             continue
 
-        batch = buffer.sample(args.batch_size, beta=0.4 + 0.6 * step / args.steps)
+        progress = step / args.steps
+        critic_optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
+        actor_optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress) / 2
+        batch = buffer.sample(args.batch_size, beta=0.4 + 0.6 * progress)
         with torch.no_grad():
             noise = (args.target_noise * torch.randn_like(batch.action)).clamp(-0.5, 0.5)
             following = (actor(batch.next_obs) + noise).clamp(-1, 1)
@@ -138,7 +143,10 @@ def main(args: Args) -> None:
         buffer.update_priorities(batch.key, errors.detach().abs().mean(0))
 
         if step % args.policy_frequency == 0:
-            actor_loss = -critics[0](torch.cat([batch.obs, actor(batch.obs)], 1)).mean()
+            raw = actor[:-1](batch.obs)
+            # Without the second term, tanh can saturate early and pass no gradient ever after.
+            actor_loss = -critics[0](torch.cat([batch.obs, raw.tanh()], 1)).mean()
+            actor_loss = actor_loss + 0.01 * raw.square().mean()
             actor_optimizer.zero_grad()
             actor_loss.backward(inputs=list(actor.parameters()))
             actor_optimizer.step()

@@ -26,15 +26,15 @@ class Args:
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
     log_dir: Path = Path("runs")
     """where TensorBoard's files go"""
-    total_timesteps: int = 40_000
+    total_timesteps: int = 80_000
     """steps of all envs together"""
     num_envs: int = 8
     rollout: int = 25
     """steps of each env in one batch from the collector"""
     updates: int = 25
     """updates after each such batch"""
-    buffer_size: int = 8_000
-    gamma: float = 0.98
+    buffer_size: int = 16_000
+    gamma: float = 0.99
     batch_size: int = 128
     learning_rate: float = 2e-3
     """at the start; it falls to 0"""

@@ -29,9 +29,9 @@ def train(tmp_path, capsys):
 
 
 def test_td3_learns_to_swing_up_in_a_short_run(train):
-    reached, compactions = train("cleanrl.td3_many_envs", steps=2_000)
+    reached, compactions = train("cleanrl.td3_many_envs", steps=3_000)
     assert reached >= -500  # random actions get about -1,200
-    assert compactions == 16
+    assert compactions == 26
 
 
 def test_the_torch_pendulums_are_gymnasiums():
@@ -61,7 +61,7 @@ def test_the_torchrl_program_compacts_on_schedule(train):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "due"),
-    [("cleanrl.dqn_hook", 150), ("cleanrl.td3_many_envs", -250), ("torchrl.dqn", 150)],
+    [("cleanrl.dqn_hook", 400), ("cleanrl.td3_many_envs", -250), ("torchrl.dqn", 400)],
 )
 def test_each_program_reaches_its_return(train, name, due):
     reached, compactions = train(name)
