@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-import weakref
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
@@ -47,7 +47,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         storage_device: Where the rows are kept. `"auto"` is the agent's GPU if they need under
             half of its free memory, and otherwise the host.
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`.
-        seed: For the store. By default it comes from NumPy's global generator, which SB3 seeds.
+        seed: For the store. By default it is drawn at first use from NumPy's global generator,
+            which SB3 seeds.
     """
 
     def __init__(
@@ -97,14 +98,18 @@ class PrioritizedReplayBuffer(StockAttributes):
             "retention": options.policy("retention", retention),
             "n_step": self._n_steps,
             "storage_dtypes": storage_dtypes,
-            # Not from torch's generator, so that an agent starts with the networks it always did.
-            "seed": int(np.random.randint(2**62, dtype=np.int64)) if seed is None else seed,
         } | ({} if gamma is None else {"gamma": gamma})
+        self._seed = seed
         # A store of one slot a lane checks the options now, and shows what a row weighs.
-        self._row_bytes = stock.row_bytes(buffer_for(*self._spaces, self.n_envs, **self._options))
+        probe = buffer_for(
+            *self._spaces, self.n_envs, seed=0 if seed is None else seed, **self._options
+        )
+        self._row_bytes = stock.row_bytes(probe)
         self._history = steps.History()
-        # Weak, since a cycle would keep a discarded buffer's memory until the next collection.
-        self._feedback: weakref.ref[tracing.Feedback] | None = None
+        # Each batch's, by the id of its keys. Weak, since a cycle would keep a discarded buffer's
+        # memory until the next collection.
+        self._feedback: WeakValueDictionary[int, tracing.Feedback] = WeakValueDictionary()
+        self._latest = 0
         self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -151,11 +156,22 @@ class PrioritizedReplayBuffer(StockAttributes):
             device = options.storage_for(get_device(self.device), self._capacity, self._row_bytes)
         device = devices.resolve("storage_device", device)
         capacity = self._capacity if self._saved is None else self.n_envs
-        store = buffer_for(*self._spaces, capacity, device=device, **self._options)
+        seed = self._seed if self._saved is None else 0
+        if seed is None:
+            # Only now, so that a set_random_seed() after load() counts. Not from torch's
+            # generator, so that the agent's own noise is what it always was.
+            seed = int(np.random.randint(2**62, dtype=np.int64))
+        try:
+            store = buffer_for(*self._spaces, capacity, device=device, seed=seed, **self._options)
+        except MemoryError as error:
+            error.add_note("The capacity is the agent's buffer_size.")
+            raise
         if self._saved is not None:
             store.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))
             self._saved = None
-        return steps.Writer(store, *self._spaces, self._history)
+        # A step that overflows float16 is refused, and must not take gathered ones with it.
+        gathers = torch.float16 not in (self._options["storage_dtypes"] or {}).values()
+        return steps.Writer(store, *self._spaces, self._history, gathers=gathers)
 
     @property
     def n_steps(self) -> int:
@@ -174,15 +190,21 @@ class PrioritizedReplayBuffer(StockAttributes):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if len(infos) != self.n_envs:
+        if (envs := np.asarray(done).size) != self.n_envs:
             raise ValueError(
-                f"This step has {len(infos)} envs, but the buffer was made for n_envs="
+                f"This step has {envs} envs, but the buffer was made for n_envs="
                 f"{self.n_envs}, each with a lane of its own. Give the agent that many envs, or a "
                 "new buffer."
             )
-        timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
-        timed_out = self.handle_timeout_termination and any(timeouts)
-        self._writer.add(obs, action, reward, next_obs, done, timeouts if timed_out else None)
+        timeouts = []
+        if self.handle_timeout_termination:
+            if isinstance(infos, dict) or len(infos) != envs:
+                raise ValueError(
+                    f"infos is a {type(infos).__name__} of {len(infos)}. Pass a list of {envs}, "
+                    "with a dict for each env, or handle_timeout_termination=False to ignore it."
+                )
+            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
+        self._writer.add(obs, action, reward, next_obs, done, timeouts if any(timeouts) else None)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """SB3's samples, drawn by priority, with `keys` and `weights` as further attributes."""
@@ -194,7 +216,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         rewards = batch.reward.unsqueeze(1)
         if self.auto_priorities:
             feedback = tracing.Feedback(batch.weight, partial(self._update, batch.key))
-            rewards, self._feedback = tracing.trace(rewards, feedback), weakref.ref(feedback)
+            rewards, self._latest = tracing.trace(rewards, feedback), id(batch.key)
+            self._feedback[self._latest] = feedback
         drawn = samples.samples_of(batch, rewards, discounts=self._n_steps > 1)
         if not self.auto_priorities:
             drawn._weights = batch.weight
@@ -206,10 +229,11 @@ class PrioritizedReplayBuffer(StockAttributes):
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`.
 
-        They take the place of the automatic ones for the latest batch.
+        They take the place of that batch's automatic ones. Any other `keys`, such as a copy, stand
+        for the latest batch.
         """
         self._update(keys, td_error)
-        if self._feedback is not None and (feedback := self._feedback()) is not None:
+        if feedback := self._feedback.get(id(keys)) or self._feedback.get(self._latest):
             feedback.report = None
 
     def _update(self, keys: Any, td_error: Any) -> None:
@@ -241,8 +265,9 @@ class PrioritizedReplayBuffer(StockAttributes):
     def _served(self, batch: Batch, env: VecNormalize | None) -> Batch:
         if env is not None:
             samples.normalize(batch, env, clip_reward=self._n_steps == 1 or self._clips(env))
-        if not (batch.key.is_cpu and self.device.type == "cpu"):
-            samples.move(batch, self.device)
+        device = torch.device(self.device)  # users assign strings to it
+        if not (batch.key.is_cpu and device.type == "cpu"):
+            samples.move(batch, device)
         return batch
 
     def _clips(self, env: VecNormalize) -> bool:
@@ -292,3 +317,4 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _options=cloudpickle.loads(state["_options"]))
+        self._feedback = WeakValueDictionary()

@@ -50,6 +50,13 @@ class PrioritizedReplayCallback(BaseCallback):
                 f"the buffer's counts. Pass replay_buffer_kwargs={{'n_steps': {n_steps}, "
                 f"'gamma': {gamma}}}."
             )
+        asked = getattr(self.model, "replay_buffer_kwargs", {}).get("n_steps", buffer.n_steps)
+        if asked != buffer.n_steps:
+            raise ValueError(
+                f"replay_buffer_kwargs has n_steps={asked}, but the buffer's is {buffer.n_steps}: "
+                "a loaded buffer keeps the returns that it was filled with. Pass "
+                f"n_steps={buffer.n_steps} there, or start with an empty buffer."
+            )
         if buffer.gamma is not None and not math.isclose(gamma, buffer.gamma, rel_tol=1e-7):
             raise ValueError(
                 f"The agent's gamma is {gamma}, but its buffer's is {buffer.gamma}. Pass the same "

@@ -52,11 +52,13 @@ class Writer:
     as many transfers. The result is the same, since `extend` equals a series of `add`.
     """
 
-    def __init__(self, store: ReplayBuffer, obs: Any, action: spaces.Box, history: History) -> None:
+    def __init__(
+        self, store: ReplayBuffer, obs: Any, action: spaces.Box, history: History, *, gathers: bool
+    ) -> None:
         self._history = history
         self._store, self._lock, self._count = store, threading.RLock(), 0
         fitting = _GATHERED_BYTES // (store.num_envs * stock.row_bytes(store))
-        self.limit = max(1, min(fitting, _GATHERED_STEPS)) if store.n_step == 1 else 1
+        self.limit = max(1, min(fitting, _GATHERED_STEPS)) if gathers and store.n_step == 1 else 1
         lead = (self.limit, store.num_envs)
         self._arrays = (
             *(stock.zeros(lead, space) for space in (obs, action, None, obs)),
@@ -120,7 +122,7 @@ def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = Fals
     value, shape = np.asarray(value), array.shape[1:]
     if value.shape != shape:
         # Discrete values come without their last axis, and a single env's may lack the first.
-        flexible = any_shape or shape in ((*value.shape, 1), (1, *value.shape))
+        flexible = any_shape or not value.ndim or shape in ((*value.shape, 1), (1, *value.shape))
         if not flexible or value.size != array[step].size:
             raise ValueError(f"{name} has shape {list(value.shape)}. Pass {list(shape)}.")
         value = value.reshape(shape)

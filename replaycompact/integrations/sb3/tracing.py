@@ -34,9 +34,9 @@ _COMPARE = _LOSSES | {torch.sub, Tensor.sub, Tensor.__sub__, Tensor.__rsub__}
 _BOOTSTRAP = _functions("add addcmul where")
 _ARITHMETIC = _BOOTSTRAP | _functions("sub mul div truediv neg clamp clip minimum maximum")
 # These take their values from the first argument alone, and at most a form from the others.
-_RECAST = _functions(
-    "detach clone contiguous to float double type_as view view_as reshape flatten squeeze "
-    "unsqueeze expand expand_as"
+_EXPAND = _functions("expand expand_as repeat")
+_RECAST = _EXPAND | _functions(
+    "detach clone contiguous to float double type_as view view_as reshape flatten squeeze unsqueeze"
 )
 _OVERWRITE = _functions("copy index_copy index_put scatter t transpose")
 
@@ -106,9 +106,9 @@ class Traced(Tensor):
                 return func(*pair, *args[2:], **(kwargs or {}))
             result = func(*args, **(kwargs or {}))
             if func in _ARITHMETIC:
-                return _passed_on(result, args, adds=func in _BOOTSTRAP)
-            if func in _RECAST or (func is Tensor.__getitem__ and _takes_all_rows(args[1])):
-                return _passed_on(result, args[:1], adds=False)
+                return _passed_on(result, args, adds=func in _BOOTSTRAP, broadcasts=True)
+            if func in _RECAST or (func is Tensor.__getitem__ and _takes_all_rows(*args)):
+                return _passed_on(result, args[:1], adds=False, broadcasts=func in _EXPAND)
             if func in _OVERWRITE and type(result) is Traced:
                 result._feedback = None
             return result
@@ -144,7 +144,7 @@ def _compared(func: Any, first: Any = None, second: Any = None) -> tuple[Tensor,
     return (target, prediction) if swapped else (prediction, target)
 
 
-def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool) -> Any:
+def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool, broadcasts: bool) -> Any:
     sources = [arg for arg in args if type(arg) is Traced]
     if not sources or type(result) not in (Tensor, Traced):
         return result
@@ -152,7 +152,8 @@ def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool) -> Any:
     is_target = adds and len(args) > 1 and isinstance(args[1], Tensor)
     for source in sources:
         is_target |= source._is_target
-        if source._feedback is not feedback:
+        # Broadcasting puts new axes in front of the rows, and one may be as long as the batch.
+        if source._feedback is not feedback or (broadcasts and source.ndim != result.ndim):
             feedback = None
     if feedback is not None and result.ndim and result.shape[0] == feedback.rows:
         trace(result, feedback)._is_target = is_target
@@ -161,6 +162,9 @@ def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool) -> Any:
     return result
 
 
-def _takes_all_rows(index: Any) -> bool:
-    first = index[0] if isinstance(index, tuple) and index else index
-    return first is Ellipsis or (isinstance(first, slice) and first == slice(None))
+def _takes_all_rows(tensor: Tensor, index: Any) -> bool:
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if first is Ellipsis:
+        # It may stand for no axis at all, and then the next index picks rows.
+        return sum(part is not None for part in rest) < tensor.ndim
+    return isinstance(first, slice) and first == slice(None)

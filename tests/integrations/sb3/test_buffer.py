@@ -267,11 +267,39 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(n_steps, tmp_path):
     assert torch.equal(saved.store.priorities(a.keys), loaded.store.priorities(a.keys))
 
 
+def test_a_buffer_saved_for_a_gpu_can_be_given_another_place():
+    saved = PrioritizedReplayBuffer(10, BOX, BOX, "cpu")
+    play([saved], 3)
+    saved.storage_device = "cuda:99"
+    loaded = deepcopy(saved)
+    with pytest.raises(ValueError, match="storage_device is 'cuda:99'"):
+        loaded.size()
+    loaded.storage_device = "cpu"
+    assert loaded.size() == 3
+
+
 def test_loading_a_model_to_predict_needs_no_room_for_rows(tmp_path):
     agent(make_vec_env("Pendulum-v1", 4)).save(tmp_path / "model")
     assert sb3.TD3.load(tmp_path / "model", buffer_size=10**12).replay_buffer.size() == 0
     # RL Zoo's enjoy asks for one row, whatever the number of envs.
     assert sb3.TD3.load(tmp_path / "model", buffer_size=1).replay_buffer.store.capacity == 4
+
+
+def test_seeding_a_loaded_model_seeds_its_draws(tmp_path):
+    agent().save(tmp_path / "model")
+    found = []
+    for earlier in range(2):
+        np.random.seed(earlier)
+        model = sb3.TD3.load(tmp_path / "model", gymnasium.make("Pendulum-v1"), seed=None)
+        model.set_random_seed(7)
+        found.append(model.learn(24).policy.parameters_to_vector())
+    np.testing.assert_array_equal(*found)
+
+
+def test_a_buffer_that_cannot_fit_is_refused_in_sb3s_terms():
+    frames = spaces.Box(0, 255, (3000, 3000), np.uint8)
+    with pytest.raises(MemoryError, match="the agent's buffer_size"):
+        play([PrioritizedReplayBuffer(10**5, frames, BOX, "cpu")], 1)
 
 
 def test_another_number_of_envs_needs_a_new_buffer(tmp_path):
@@ -311,6 +339,15 @@ def test_from_sb3_keeps_every_transition_oldest_first(kind, steps):
     elif steps:
         assert (ours.observations[: len(slots)] == stock.observations[slots]).all()
         assert (ours.next_observations[: len(slots)] == stock.observations[(slots + 1) % 10]).all()
+
+
+def test_a_converted_agent_stays_prioritized_when_saved(tmp_path):
+    model = sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=50, n_steps=3).learn(8)
+    model.replay_buffer = PrioritizedReplayBuffer.from_sb3(model.replay_buffer)
+    model.replay_buffer_class = PrioritizedReplayBuffer
+    model.save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="`n_steps=3` is ignored"):
+        assert sb3.DQN.load(tmp_path / "model").replay_buffer.store.n_step == 3
 
 
 @pytest.mark.parametrize(
@@ -353,6 +390,39 @@ def test_a_bad_step_is_refused_whole():
     with pytest.raises(ValueError, match="action has shape"):
         buffer.add(good, good, np.zeros(1), [0], [False], [{}])
     assert buffer.size() == 0
+
+
+def test_a_step_that_overflows_float16_loses_no_other():
+    buffer = PrioritizedReplayBuffer(20, BOX, BOX, "cpu", storage_dtypes={"obs": torch.float16})
+    play([buffer], 10)
+    huge = np.full((1, 3), 1e6)
+    with pytest.raises(ValueError, match="overflows"):
+        buffer.add(huge, huge, np.zeros(3), [0], [False], [{}])
+    assert buffer.size() == 10
+
+
+@pytest.mark.parametrize("infos", [None, {}, {"lives": np.ones(2)}])
+def test_infos_are_ignored_unless_timeouts_are_handled(infos):
+    step = *np.ones((3, 2, 3)), np.ones(2), np.zeros(2)
+    buffer = PrioritizedReplayBuffer(10, BOX, BOX, "cpu", 2, handle_timeout_termination=False)
+    buffer.add(*step, infos)
+    assert buffer.size() == 1
+    with pytest.raises(ValueError, match=r"infos is a \w+ of \d\. Pass a list of 2"):
+        PrioritizedReplayBuffer(10, BOX, BOX, "cpu", 2).add(*step, infos or [{}])
+
+
+def test_a_single_envs_step_may_be_scalars():
+    buffer = PrioritizedReplayBuffer(10, *SPACES["discrete"], "cpu")
+    buffer.add(np.int64(5), np.int64(6), np.int64(1), 2.0, False, [{}])
+    assert [tensor.item() for tensor in buffer.sample(1)[:5]] == [5, 1, 6, 0, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_device_may_be_assigned_as_a_string(device):
+    buffer = PrioritizedReplayBuffer(10, BOX, BOX, "cpu")
+    play([buffer], 3)
+    buffer.device = device
+    assert buffer.sample(2).observations.device.type == device
 
 
 def test_writing_to_the_stock_attributes_fails_loudly():

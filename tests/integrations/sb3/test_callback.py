@@ -63,6 +63,14 @@ def test_a_disagreement_stops_the_run_before_its_first_step(buffer, settings, me
     assert model.num_timesteps == 0
 
 
+def test_a_loaded_buffer_with_other_returns_stops_the_run(tmp_path):
+    agent().learn(20).save_replay_buffer(tmp_path / "rows")
+    model = agent({"n_steps": 3, "gamma": 0.99})
+    model.load_replay_buffer(tmp_path / "rows")
+    with pytest.raises(ValueError, match="has n_steps=3, but the buffer's is 1"):
+        model.learn(20, PrioritizedReplayCallback())
+
+
 @pytest.mark.filterwarnings("ignore:`n_steps=")
 @pytest.mark.parametrize("n_steps", [1, 3])
 def test_a_reset_ends_episodes_even_if_the_observation_does_not_change(n_steps):

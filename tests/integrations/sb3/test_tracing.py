@@ -53,6 +53,8 @@ LOSSES = {
     "flat": lambda q, y: F.mse_loss(q.squeeze(1), y[:, 0]),
     "shaped like the target": lambda q, y: F.mse_loss(q.flatten().view_as(y), y),
     "critics last": lambda q, y: F.mse_loss(q.expand(-1, 3), y.expand(-1, 3)),
+    "repeated": lambda q, y: F.mse_loss(q.repeat(1, 3), y.repeat(1, 3)),
+    "after an ellipsis": lambda q, y: F.mse_loss(q, y[..., 0][..., None]),
     "critics first": lambda q, y: (q.expand(ROWS, ROWS, 1) - y).square().mean(),
     "two losses": lambda q, y: F.mse_loss(q, y) + F.l1_loss(q, y),
     "float64": lambda q, y: F.mse_loss(q.double(), y.double()),
@@ -100,6 +102,15 @@ NOT_TD = {
     "an entropy bonus": lambda q, r, y: (r - q).sum(),
     "a difference that is not trained": lambda q, r, y: ((y - q).detach() * q).sum(),
     "shuffled rows": lambda q, r, y: F.mse_loss(q, y[torch.arange(ROWS).flip(0)]),
+    "shuffled after an ellipsis": lambda q, r, y: F.mse_loss(
+        q[:, 0], y[:, 0][..., torch.arange(ROWS).flip(0)]
+    ),
+    "broadcast to as many heads as rows": lambda q, r, y: F.mse_loss(
+        q.expand(ROWS, ROWS, 1), r + torch.ones(ROWS, ROWS, 1)
+    ),
+    "expanded to as many heads as rows": lambda q, r, y: F.mse_loss(
+        q.expand(ROWS, ROWS, 1), y.expand(ROWS, ROWS, 1)
+    ),
     "half of the rows": lambda q, r, y: F.mse_loss(q[:4], y[:4]),
     "through NumPy": lambda q, r, y: F.mse_loss(q, torch.from_numpy(y.numpy())),
 }
@@ -151,13 +162,25 @@ def test_weights_cannot_be_applied_twice():
         _ = make().sample(2).weights
 
 
-def test_an_agents_own_priorities_win():
+@pytest.mark.parametrize("form", [lambda keys: keys, torch.Tensor.numpy])
+def test_an_agents_own_priorities_win(form):
     buffer = make()
     samples, q, _, _ = draw(buffer)
     loss = (samples.rewards + torch.ones(ROWS, 1) - q).square().mean()
-    buffer.update_priorities(samples.keys, torch.full((ROWS,), 42.0))
+    buffer.update_priorities(form(samples.keys), torch.full((ROWS,), 42.0))
     loss.backward()
     assert buffer.store.priorities(samples.keys).tolist() == [42] * ROWS
+
+
+def test_an_agents_own_priorities_replace_only_their_own_batchs():
+    buffer = make()
+    (first, q, _, _), (second, _, rewards, _) = draw(buffer), draw(buffer)
+    loss = (first.rewards + torch.ones(ROWS, 1) - q).square().mean()
+    buffer.update_priorities(first.keys, torch.full((ROWS,), 42.0))
+    loss.backward()
+    assert buffer.store.priorities(first.keys).tolist() == [42] * ROWS
+    F.mse_loss(q, second.rewards + torch.ones(ROWS, 1))
+    assert torch.equal(buffer.store.priorities(second.keys), rewards[:, 0] + 1)
 
 
 def test_batches_drawn_ahead_keep_their_own_keys():
