@@ -7,10 +7,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["docs/buffer.md", "docs/compaction.md"])
-def test_the_examples_run_in_order(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/buffer.md", "docs/compaction.md", "docs/checkpoints.md"]
+)
+def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert len(blocks) >= 3
+    assert blocks
     exec("\n".join(blocks), {})
 
 

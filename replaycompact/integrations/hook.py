@@ -57,12 +57,18 @@ class CleanRLReplayBufferInplaceHook:
             *arrays, self.capacity, lengths=lengths, time_major=time_major
         )
 
+    def compact_buffer(self, rb: Any, td_errors: Array) -> int:
+        """`compact_buffer`, to `capacity` rows of each env and with the hook's own scratch."""
+        own, keep = self.compactor, ("capacity", self.capacity)
+        return _compact_buffer(rb, td_errors, keep, own.workspace, own.backend)
+
 
 def compact_buffer(rb: Any, td_errors: Array, *, keep: int | None = None) -> int:
     """Cut a CleanRL or stock SB3 replay buffer to its largest |TD errors|, in place.
 
     Every per-row array of `rb` moves, and `pos` and `full` are set so that the next `add` fills
-    the freed slots. Call it when `rb.full`, before the ring overwrites what was kept.
+    the freed slots, where the evicted rows lie until then. Call it when `rb.full`, before the
+    ring overwrites what was kept.
 
     Args:
         td_errors: `[rb.size(), rb.n_envs]` or `[rb.buffer_size, rb.n_envs]`, by slot, as from
@@ -72,10 +78,21 @@ def compact_buffer(rb: Any, td_errors: Array, *, keep: int | None = None) -> int
     Returns:
         The rows that each env now has.
     """
+    return _compact_buffer(rb, td_errors, ("keep", keep), Workspace(), None)
+
+
+def _compact_buffer(
+    rb: Any,
+    td_errors: Array,
+    named_keep: tuple[str, int | None],
+    workspace: Workspace,
+    backend: str | None,
+) -> int:
     size, arrays = _stock.filled(rb), _stock.movable_arrays(rb)
     slots, envs = rb.buffer_size, rb.n_envs
+    label, keep = named_keep
     keep = max(slots * 3 // 4, 1) if keep is None else keep
-    keep = checks.integer("keep", keep, 1, slots, ", the slots that each env has")
+    keep = checks.integer(label, keep, 1, slots, ", the slots that each env has")
     if not isinstance(td_errors, Tensor | np.ndarray):
         raise TypeError(f"td_errors is a {type(td_errors).__name__}. Pass a tensor or an array.")
     errors: Any = td_errors[:, None] if td_errors.ndim == 1 and envs == 1 else td_errors
@@ -102,10 +119,10 @@ def compact_buffer(rb: Any, td_errors: Array, *, keep: int | None = None) -> int
         ("keep", keep),
         magnitude=True,
         lengths=None,
-        exchange=False,
+        exchange=True,
         contiguous=False,
-        workspace=Workspace(),
-        backend=None,
+        workspace=workspace,
+        backend=backend,
     )
     if scores is not errors:
         torch.as_tensor(errors).copy_(scores)

@@ -84,7 +84,7 @@ class Layout:
     def views(self, rows: Tensor) -> list[Tensor]:
         """The columns of uint8 `[..., row_bytes]` rows, as views."""
         return [
-            rows[..., offset : offset + size].view(c.stored).view(*rows.shape[:-1], *c.shape)
+            rows[..., offset : offset + size].view(c.stored).view(rows.shape[:-1] + c.shape)
             for c, (offset, size) in zip(self.columns, self.places, strict=True)
         ]
 

@@ -27,19 +27,28 @@ def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -
 
 def _peaks(
     state: State, steps: int, errors: Tensor | None, order: Tensor | None, wraps: bool
-) -> Tensor:
-    """The largest measured error stored before each step, which its unmeasured rows take."""
+) -> Tensor | None:
+    """The largest measured error stored before each step, which its unmeasured rows take.
+
+    None if that is the tree's throughout.
+    """
+    peak = state.peaks[state.levels[-1] :].amax()
     if order is None:
-        order = torch.arange(1, steps + 1, device=state.device).expand(state.envs, steps)
+        order = torch.arange(1, steps + 1, device=state.device)
     if wraps:
         env = torch.arange(state.envs, device=state.device)[:, None]
-        position = (state.counts[:, None] + order - 1) % state.slots * state.envs + env
+        position = ((state.counts[:, None] + order - 1) * state.envs + env) % state.capacity
         position = torch.where(order > 0, position, state.capacity)
-        leaving = state.errors[position].amax(0).flip(0).cummax(0).values.flip(0)
+        leaving = state.errors[position].amax(0)
+        # Only if the peak itself leaves must all rows be scanned. A GPU scans rather than waits.
+        wraps = not peak.is_cpu or 0 <= int(peak) == int(leaving.amax())
+    if wraps:
         state.errors.index_fill_(0, position.view(-1), EMPTY)
-        peaks = leaving.maximum(state.errors.amax())
+        peaks = leaving.flip(0).cummax(0).values.flip(0).maximum(state.errors.amax())
+    elif errors is None:
+        return None
     else:
-        peaks = state.peaks[state.levels[-1] :].amax().repeat(steps)
+        peaks = peak.repeat(steps)
     if errors is not None:
         bits = errors.view(torch.int32) & MAGNITUDE
         arrived = torch.where((order > 0) & (bits < INFINITY), bits, EMPTY).amax(0).cummax(0).values

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from replaycompact.integrations import CleanRLReplayBufferInplaceHook
 from replaycompact.integrations.hook import buffer_td_errors, compact_buffer
 
 pytest.importorskip("stable_baselines3")
@@ -145,3 +146,14 @@ def test_bad_input_changes_nothing():
         compact_buffer(rb, errors)
     assert rb.full
     np.testing.assert_array_equal(rb.rewards.ravel(), np.arange(16))
+
+
+def test_the_hook_compacts_a_buffer_to_its_capacity_and_loses_nothing():
+    rb = stock(10, 1, 10)
+    hook = CleanRLReplayBufferInplaceHook(state_dim=3, action_dim=1, capacity=3)
+    assert hook.compact_buffer(rb, -rb.rewards.copy()) == 3
+    assert (rb.pos, rb.full) == (3, False)
+    assert rb.rewards[:, 0].tolist() == [7, 8, 9, 3, 4, 5, 6, 0, 1, 2]
+    assert_whole(rb.sample(20))
+    with pytest.raises(ValueError, match="capacity is 11"):
+        CleanRLReplayBufferInplaceHook(3, 1, 11).compact_buffer(rb, rb.rewards.copy())

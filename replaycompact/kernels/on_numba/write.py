@@ -48,9 +48,9 @@ def _wanted(orders: Orders, start: int, stop: int, numbers: Pointer, places: Poi
     count, step = 0, start % steps
     for number in range(start, stop):
         if itemsize == 4:
-            order = np.int64(at(address, np.int32)[number])
+            order = at(address, np.int32)[number]
         elif itemsize == 1:
-            order = np.int64(at(address, np.uint8)[number] != 0)
+            order = min(at(address, np.uint8)[number], 1)
         else:
             order, step = step + 1, step + 1 if step + 1 < steps else 0
         numbers[count], places[count] = number, order - 1
