@@ -133,6 +133,9 @@ class CompactingSampler(PrioritizedSampler):
         with self._store.lock:
             self._store.set_beta(value)
 
+    # Programs older than the two properties anneal through these, which must not be ignored.
+    _alpha, _beta = alpha, beta
+
     @property
     def max_size(self) -> int:
         return self._store.state.capacity

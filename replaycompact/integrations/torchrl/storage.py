@@ -105,6 +105,7 @@ class CompactingStorage(Storage):
         found = None
         for buffer in self._attached_entities:
             composition.check_parts(buffer)
+            buffer._sampler._storage = self  # `set_sampler` tells the sampler nothing
             found = buffer if buffer._is_tensordict else found
         return found
 
@@ -124,8 +125,18 @@ class CompactingStorage(Storage):
             # By time first, so that the newest rows are every env's newest.
             columns = {name: t.transpose(0, 1).flatten(0, 1) for name, t in columns.items()}
         rows = {name: t.unsqueeze(0) if axes else t[None, None] for name, t in columns.items()}
+        entry = None if buffer is None else _entry(buffer)
         with table.store.lock:
-            index = table.append(nodes, rows, count, None if buffer is None else _entry(buffer))
+            if count > 1 and entry in columns and table.compacts_for(count):
+                # The buffer reports the batch's errors only afterwards, too late to rank it by.
+                sampler = buffer._sampler
+                errors = sampler._one_each(columns[entry].detach(), torch.Size([count]))
+                default = sampler.default_priority
+                index = table.append(nodes, rows, count, entry, errors)
+                # Under `update_priority=False` it never does, and the rows are due the default.
+                sampler.update_priority(index[table.find(index) >= 0], default)
+            else:
+                index = table.append(nodes, rows, count, entry)
         return index if axes == 1 else index.view(lead[::-1]).t().contiguous()
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
@@ -155,6 +166,7 @@ class CompactingStorage(Storage):
             with table.store.lock:
                 if not len(self):
                     raise IndexError("The storage is empty. Add rows before you read any.")
+                index = slice(None) if index is ... else index
                 slots = index if isinstance(index, slice) else table.slots(index)
                 columns, index = table.read(slots)
         assert table.store.layout is not None

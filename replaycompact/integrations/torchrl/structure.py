@@ -6,7 +6,9 @@ lists, and may gain entries.
 
 from __future__ import annotations
 
+import json
 import sys
+from collections import namedtuple
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,17 +21,18 @@ from torch import Tensor
 
 from ...store.inputs import as_tensor
 
-# Tensorclasses defined inside a function cannot be found by name.
+# Classes defined inside a function cannot be found by name.
 _CLASSES: dict[str, Any] = {}
 
 
 class Node(NamedTuple):
     """One entry of a row, as plain data. Only a "tensor" or a "text" has a column."""
 
-    kind: str  # those two, or "empty", "tensordict", "tensorclass", "dict", "list" or "tuple"
+    # Those two, or "empty", "tensordict", "tensorclass", "namedtuple", "dict", "list" or "tuple".
+    kind: str
     keys: tuple[Any, ...] = ()
     shape: tuple[int, ...] = ()  # a TensorDict's own batch axes, or an empty tensor's shape
-    detail: str = ""  # a tensorclass's name, or an empty tensor's dtype
+    detail: str = ""  # a class's name, an empty tensor's dtype, or the names of those batch axes
 
 
 _TENSOR, _TEXT = Node("tensor"), Node("text")
@@ -98,6 +101,9 @@ class Structure:
         merged = dict(self.nodes)
         for name, node in nodes.items():
             known = merged.get(name, node)
+            if known.kind == node.kind == "tensordict":
+                # As in TorchRL, the first batch names the axes.
+                node = node._replace(detail=known.detail)
             if known._replace(keys=()) != node._replace(keys=()):
                 raise ValueError(
                     f"{name} is a {node.kind} with the further batch axes {list(node.shape)}, but "
@@ -127,9 +133,15 @@ class Structure:
             return (list if kind == "list" else tuple)(entries.values())
         if kind == "dict":
             return entries
+        if kind == "namedtuple":
+            return _namedtuple(detail, keys)(**entries)
         # The columns are known to agree, and TensorDict's checks would cost more than the draw.
         rows = TensorDict._new_unsafe(entries, batch_size=lead + shape, device=device, nested=False)
-        return rows if kind == "tensordict" else _tensorclass(detail).from_tensordict(rows)
+        if kind == "tensorclass":
+            return _tensorclass(detail).from_tensordict(rows)
+        if detail:
+            rows.names = [None] * len(lead) + json.loads(detail)
+        return rows
 
     def _decode(self, codes: Tensor) -> Any:
         if not codes.numel():
@@ -142,19 +154,26 @@ class Structure:
 def _branch(name: str, value: Any, axes: int) -> tuple[str, Any, tuple[int, ...], str] | None:
     """A container's kind, entries, further batch axes and class."""
     if type(value) is TensorDict:
-        return "tensordict", value._tensordict, tuple(value.batch_size[axes:]), ""
+        return "tensordict", value._tensordict, tuple(value.batch_size[axes:]), _names(value, axes)
     if is_tensorclass(value):
-        detail = f"{type(value).__module__}:{type(value).__qualname__}"
-        _CLASSES[detail] = type(value)
         entries = _entries(name, value._tensordict)
-        return "tensorclass", entries, tuple(value.batch_size[axes:]), detail
+        return "tensorclass", entries, tuple(value.batch_size[axes:]), _registered(type(value))
     if isinstance(value, TensorDictBase):
-        return "tensordict", _entries(name, value), tuple(value.batch_size[axes:]), ""
+        entries = _entries(name, value)
+        return "tensordict", entries, tuple(value.batch_size[axes:]), _names(value, axes)
     if isinstance(value, Mapping):
         return "dict", value, (), ""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return "namedtuple", value._asdict(), (), _registered(type(value))
     if isinstance(value, list | tuple):
         return "list" if isinstance(value, list) else "tuple", dict(enumerate(value)), (), ""
     return None
+
+
+def _names(rows: Any, axes: int) -> str:
+    """Value estimators find the axis named "time", and without one they take the last."""
+    names = rows.names[axes:] if len(rows.batch_size) > axes else ()
+    return json.dumps(list(names)) if any(names) else ""
 
 
 def _entries(name: str, rows: Any) -> dict[str, Any]:
@@ -171,9 +190,26 @@ def _entries(name: str, rows: Any) -> dict[str, Any]:
         ) from error
 
 
-def _tensorclass(detail: str) -> Any:
+def _registered(cls: type) -> str:
+    detail = f"{cls.__module__}:{cls.__qualname__}"
+    _CLASSES[detail] = cls
+    return detail
+
+
+def _class(detail: str) -> Any:
     module, _, path = detail.partition(":")
-    found = _CLASSES.get(detail) or getattr(sys.modules.get(module), path, None)
+    return _CLASSES.get(detail) or getattr(sys.modules.get(module), path, None)
+
+
+def _namedtuple(detail: str, keys: tuple[str, ...]) -> Any:
+    """The class, or one with its fields if this process has none like it."""
+    if getattr(found := _class(detail), "_fields", None) != keys:
+        found = _CLASSES[detail] = namedtuple("Row", keys)
+    return found
+
+
+def _tensorclass(detail: str) -> Any:
+    found = _class(detail)
     if found is None or not is_tensorclass(found):
         raise TypeError(
             f"The rows are of the tensorclass {detail}. Import it before you read them."

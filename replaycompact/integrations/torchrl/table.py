@@ -33,8 +33,18 @@ class Table:
     def __post_init__(self) -> None:
         self.written = int(self.store.state.counts[0])
 
+    def compacts_for(self, count: int) -> bool:
+        """Whether rows will move before the last of that many new ones is stored."""
+        state = self.store.state
+        return not state.ring and self.store.bound + count > state.slots
+
     def append(
-        self, nodes: dict[str, Node], columns: dict[str, Tensor], count: int, optional: str | None
+        self,
+        nodes: dict[str, Node],
+        columns: dict[str, Tensor],
+        count: int,
+        optional: str | None,
+        errors: Tensor | None = None,
     ) -> Tensor:
         """Store `[1, count, ...]` columns, of which `optional` may be absent. Returns indices."""
         store, layout, merged = self.store, self.store.layout, None
@@ -51,11 +61,17 @@ class Table:
                     )
         columns = {name: columns[name] for name in layout.fields}
         sources = layout.sources(columns, (1, count), store.device)
+        if self.compacts_for(count):
+            # `rb.extend(rb[:n])` passes views of the very rows that are about to move.
+            own = store.state.rows.untyped_storage().data_ptr()
+            sources = [t.clone() if t.untyped_storage().data_ptr() == own else t for t in sources]
+        if errors is not None:
+            errors = moved(errors.reshape(1, count).float(), store.device).contiguous()
         if merged is not None:
             self._adopt(merged, layout, optional)
         first = self.base + self.written
         try:
-            (store.write if count == 1 else store.extend)(Write(sources, count))
+            (store.write if count == 1 else store.extend)(Write(sources, count, errors))
         except BaseException:
             self.written = int(store.state.counts[0])
             raise

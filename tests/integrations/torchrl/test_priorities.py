@@ -7,8 +7,11 @@ import replaycompact as rc
 
 pytest.importorskip("torchrl")
 from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torchrl.data import LazyTensorStorage, ReplayBuffer, TensorDictPrioritizedReplayBuffer
 from torchrl.data.replay_buffers.scheduler import LinearScheduler
+from torchrl.modules import MLP, Actor, ProbabilisticActor, TanhNormal, ValueOperator
+from torchrl.objectives import SACLoss, SoftUpdate, TD3Loss
 
 from replaycompact.integrations.torchrl import (
     CompactingSampler,
@@ -184,3 +187,64 @@ def test_a_generator_decides_the_draws():
 
     assert draw(1) == draw(1) != draw(2)
     assert draw(1)[0] != draw(1)[1]
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+def test_a_batch_that_overflows_is_ranked_by_its_own_errors(ndim, backend):
+    options = {"ndim": ndim, "device": backend.device, "backend": backend.name}
+    rb = make_replay_buffer(16, retention=rc.KeepTop(0.5, 0), **options)
+    rb.extend(rows(0, 4, td_error=torch.full((4, 1), 500.0)))
+    data = rows(4, 48, td_error=100.0 - torch.arange(4, 48)[:, None])
+    rb.extend(data if ndim == 1 else data.reshape(11, 4).transpose(0, 1))
+    expected = {i: 500 if i < 4 else 100 - i for i in (*range(8), *range(40, 48))}
+    assert errors_by_id(rb) == expected
+
+
+def test_a_batch_that_overflows_can_still_take_the_default_priority():
+    rb = make_replay_buffer(8, retention=rc.KeepTop(0.5, 0))
+    rb.extend(rows(0, 6, td_error=torch.full((6,), 3.0)))
+    rb.extend(rows(6, 12, td_error=torch.zeros(6)), update_priority=False)
+    assert set(errors_by_id(rb).values()) == {3}
+    assert rb.storage.stats()["dropped_updates"] == 0
+
+
+def test_beta_can_be_annealed_under_its_private_name():
+    rb = make_replay_buffer(8, alpha=1, beta=0.0)
+    rb.extend(rows(0, 2, td_error=torch.tensor([1.0, 4])))
+    rb.sampler._beta = 0.5
+    assert rb.sample(64)["priority_weight"].unique().tolist() == pytest.approx([0.5, 1])
+    with pytest.raises(ValueError, match="fixed"):
+        rb.sampler._alpha = 0.5
+
+
+def test_a_sampler_that_is_set_later_finds_the_storage():
+    rb = make_replay_buffer(8)
+    rb.extend(rows(0, 1, td_error=torch.tensor([2.0])))
+    rb.set_sampler(CompactingSampler(reduction="mean"))
+    rb.add(rows(1, 2)[0])
+    assert errors_by_id(rb) == {0: 2, 1: 2}
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3"])
+def test_a_loss_module_reads_the_weights_and_reports_its_errors(name):
+    critic = ValueOperator(MLP(4, 1, num_cells=[8]), in_keys=["observation", "action"])
+    if name == "SAC":
+        network = torch.nn.Sequential(torch.nn.Linear(3, 2), NormalParamExtractor())
+        module = TensorDictModule(network, ["observation"], ["loc", "scale"])
+        actor = ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal)
+        loss = SACLoss(actor, critic, target_entropy=-1)
+    else:
+        loss = TD3Loss(Actor(torch.nn.Linear(3, 1)), critic, bounds=(-1, 1))
+    SoftUpdate(loss, eps=0.9)
+    data = rows(0, 12, observation=torch.randn(12, 3), action=torch.zeros(12, 1))
+    done = torch.ones(12, 1, dtype=torch.bool)
+    data["next"] = {"observation": torch.randn(12, 3), "reward": torch.randn(12, 1), "done": done}
+    rb = make_replay_buffer(8)
+    rb.extend(data)
+    batch = rb.sample(32)
+    assert (
+        loss(batch.clone().set("priority_weight", torch.eye(32)[0]))["loss_qvalue"]
+        != (loss(batch)["loss_qvalue"])
+    )
+    rb.update_tensordict_priority(batch)
+    torch.testing.assert_close(rb.storage.priorities(batch["index"]), batch["td_error"])

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import namedtuple
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack, te
 from torchrl.collectors import Collector
 from torchrl.data import ReplayBuffer
 from torchrl.envs import PendulumEnv, RenameTransform, SerialEnv
+from torchrl.objectives.value import GAE
 
 from replaycompact.integrations.torchrl import (
     CompactingSampler,
@@ -193,3 +195,36 @@ def test_a_collector_can_write_to_the_buffer_itself():
         assert rb.sample(4)["next", "reward"].shape == (4, 1)
     collector.shutdown()
     assert (rb.write_count, rb.storage.stats()["compactions"]) == (40, 6)
+
+
+def test_a_named_tuple_keeps_its_fields(monkeypatch):
+    step = namedtuple("Step", "obs reward")
+    rb = plain(8)
+    rb.extend([step(torch.zeros(3), torch.tensor(2.0))] * 2)
+    assert type(rb.sample(2)) is step
+    saved = pickle.dumps(rb)
+    monkeypatch.setattr("replaycompact.integrations.torchrl.structure._CLASSES", {})
+    assert pickle.loads(saved).sample(2).reward.tolist() == [2, 2]
+
+
+def test_a_value_estimator_finds_the_time_axis_of_stored_sequences():
+    reward = torch.arange(6.0).view(1, 3, 2, 1)
+    value, done = torch.zeros_like(reward), torch.zeros_like(reward, dtype=torch.bool)
+    following = {"reward": reward, "done": done, "terminated": done, "state_value": value}
+    data = TensorDict(state_value=value, next=following, batch_size=[1, 3, 2])
+    rb = make_replay_buffer(4)
+    rb.extend(data.clone().refine_names(None, "time", "agent"))
+    rb.extend(data.clone())
+    batch = pickle.loads(pickle.dumps(rb)).sample(1)
+    assert batch.names == [None, "time", "agent"]
+    assert rb[0].names == ["time", "agent"]
+    GAE(gamma=1, lmbda=1, value_network=None, vectorized=False)(batch)
+    assert batch["advantage"][0, 0, :, 0].tolist() == [6, 9]
+
+
+def test_views_of_stored_rows_can_be_added_across_a_compaction():
+    rb = make_replay_buffer(8, retention=rc.KeepTop(0.5, 0))
+    index = rb.extend(TensorDict(x=torch.arange(8), batch_size=[8]))
+    rb.update_priority(index, torch.arange(8.0))
+    rb.extend(rb[:3])
+    assert sorted(rb[...]["x"].tolist()) == [0, 1, 2, 4, 5, 6, 7]
