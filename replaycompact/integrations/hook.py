@@ -137,6 +137,10 @@ class _Chunk(NamedTuple):
     dones: Tensor
     rewards: Tensor
 
+    @property
+    def discounts(self) -> None:
+        """As in SB3's one-step samples. It is no field, since CleanRL's unpack into five."""
+
 
 @torch.no_grad()
 def buffer_td_errors(

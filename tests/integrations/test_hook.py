@@ -41,6 +41,7 @@ def assert_whole(data):
     assert torch.equal(obs, ids.expand(-1, 3))
     assert torch.equal(next_obs, obs + 0.5)
     assert torch.equal(data.actions, ids.long())
+    assert data.discounts is None
     assert torch.equal(data.dones, (ids % 4 == 2).float())
 
 

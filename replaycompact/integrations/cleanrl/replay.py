@@ -97,7 +97,17 @@ class ReplayBuffer(Adapter):
             done = as_tensor("done", done)
             if done.numel() == self.n_envs:
                 done = done.reshape(-1) * ~timeouts.to(done.device)
+        obs, next_obs = self._by_env("obs", obs), self._by_env("next_obs", next_obs)
         self.buffer.add(obs, action, reward, next_obs, done, truncated=timeouts)
+
+    def _by_env(self, name: str, obs: Any) -> Any:
+        """CleanRL's also takes a single env's without an env axis, and `Discrete` as a column."""
+        if (shape := self.observation_space.shape) is None:
+            return obs
+        obs = as_tensor(name, obs)
+        if self.n_envs == 1 and obs.shape == shape:
+            return obs[None]
+        return obs[:, 0] if not shape and obs.shape[1:] == (1,) else obs
 
     def _timeouts(self, infos: Any) -> Tensor | None:
         key = "TimeLimit.truncated"

@@ -61,6 +61,18 @@ def test_samples_equal_those_of_the_buffer_that_cleanrls_is_taken_from(
     assert data.weights.tolist() == [1] * 8
 
 
+@pytest.mark.parametrize(
+    ("space", "obs", "expected"),
+    [(BOX, np.ones(3), [1, 1, 1]), (spaces.Discrete(5), 3, [3]), (spaces.Discrete(5), [[3]], [3])],
+)
+def test_a_single_env_needs_no_env_axis(space, obs, expected):
+    rb = ReplayBuffer(4, space, spaces.Discrete(2), "cpu")
+    rb.add(obs, obs, 1, 0.5, True, {})
+    data = rb.sample(1)
+    assert data.observations.tolist() == data.next_observations.tolist() == [expected]
+    assert (data.actions.item(), data.rewards.item(), data.dones.item()) == (1, 0.5, 1)
+
+
 def test_a_relabelled_space_casts_as_cleanrls_sac_expects():
     space = spaces.Box(-1e6, 1e6, (3,), np.float64)
     space.dtype = np.float32
