@@ -99,6 +99,7 @@ def main(args: Args) -> None:
     optimizer = torch.optim.Adam(q.parameters(), args.learning_rate, fused=True)
 
     returns: deque[float] = deque(maxlen=20)
+    early = buffer.stats()  # as of the first compactions, whose time may include compiling
     obs, _ = envs.reset(seed=args.seed)
     choices = gym.spaces.flatdim(envs.single_action_space)
     steps = args.total_timesteps // args.num_envs
@@ -129,6 +130,7 @@ def main(args: Args) -> None:
 
         if step % 250 == 0 and returns:
             stats, recent = buffer.stats(), np.mean(returns)
+            early = early if early["compactions"] else stats
             writer.add_scalar("charts/episodic_return", recent, timestep)
             writer.add_scalar("losses/td_loss", loss.item(), timestep)
             for name, value in stats.items():
@@ -142,7 +144,9 @@ def main(args: Args) -> None:
     envs.close()
     print(f"Return:          {reached:.1f} (mean of {args.eval_episodes} greedy episodes)")
     print(f"Compactions:     {stats['compactions']}, which evicted {stats['evictions']:,} rows")
-    print(f"Compaction time: {stats['compaction_seconds'] * 1e3:,.1f} ms in all")
+    seconds, count = (stats[name] - early[name] for name in ("compaction_seconds", "compactions"))
+    each = f", and {seconds / count * 1e3:,.2f} ms each once compiled" if count else ""
+    print(f"Compaction time: {stats['compaction_seconds'] * 1e3:,.1f} ms in all{each}")
     print(f"Scratch memory:  {stats['scratch_bytes']:,} of the buffer's {buffer.nbytes:,} bytes")
     print(f"Logs:            tensorboard --logdir {run_dir}")
 

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import replaycompact as rc
+
+pytest.importorskip("gymnasium")
+pytest.importorskip("tyro")
 from integrations.cleanrl import sac
 
 
