@@ -4,6 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+pytest.importorskip("gymnasium")
+pytest.importorskip("tyro")
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 PROGRAM = Path(__file__).parents[2] / "integrations/cleanrl/dqn.py"
