@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import threading
 import zipfile
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -163,8 +164,14 @@ def _member(name: str, number: int) -> str:
     return f"{name}/{number:06d}.safetensors"
 
 
+class _Bar(tqdm):
+    # tqdm's own lock spans forked processes, so one killed while saving would hang all the rest.
+    _lock = threading.RLock()
+    monitor_interval = 0
+
+
 def _progress(verb: str, total: int) -> tqdm[Any]:
-    return tqdm(
+    return _Bar(
         desc=f"{verb} the replay buffer",
         total=total,
         unit="B",

@@ -6,10 +6,12 @@ import random
 import stat
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import replaycompact as rc
 from benchmarks.harness import peak_bytes
@@ -130,6 +132,13 @@ def test_a_kill_at_any_point_leaves_a_whole_checkpoint(tmp_path, kills):
         interrupted += len(partials)
     buffer.save(path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_progress_bars_lock_that_is_never_released_does_not_hang_a_checkpoint(tmp_path):
+    path, buffer = tmp_path / "buffer.zip", used()
+    with ThreadPoolExecutor(1) as pool, tqdm.get_lock():
+        pool.submit(buffer.save, path).result(60)
+        assert len(pool.submit(rc.ReplayBuffer.load, path).result(60)) == len(buffer)
 
 
 def test_only_live_rows_are_written(tmp_path):
