@@ -401,8 +401,7 @@ class ReplayBuffer:
 
     @beta.setter
     def beta(self, value: float) -> None:
-        with self._store.lock:
-            self._store.set_beta(value)
+        self._store.set_beta(value)
 
     @property
     def sample_device(self) -> torch.device:

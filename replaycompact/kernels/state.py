@@ -113,6 +113,10 @@ class State:
         self.rows = zeros((self.capacity + 1) * row_bytes, torch.uint8, self.device)
         self.columns, self.row_bytes, self.bound = columns, row_bytes, None
 
+    def peak(self) -> Tensor:
+        """The largest of `errors`, from the top of the tree. It is negative if none is measured."""
+        return self.peaks[self.levels[-1] :].amax()
+
     def per_row(self) -> dict[str, tuple[Tensor, int]]:
         """Everything that travels with a row, and its bytes in each."""
         return {

@@ -103,8 +103,9 @@ class RowStore:
     def set_beta(self, beta: float) -> None:
         beta = checks.real("beta", beta, 0, 1)
         if self.law.weighted:
-            self.state.law[BETA].fill_(beta)
-            self.beta = beta
+            with self.lock:
+                self.state.law[BETA].fill_(beta)
+                self.beta = beta
 
     def __len__(self) -> int:
         with self.lock:

@@ -32,7 +32,7 @@ def _peaks(
 
     None if that is the tree's throughout.
     """
-    peak = state.peaks[state.levels[-1] :].amax()
+    peak = state.peak()
     if order is None:
         order = torch.arange(1, steps + 1, device=state.device)
     if wraps:

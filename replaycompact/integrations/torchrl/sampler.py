@@ -108,8 +108,7 @@ class CompactingSampler(PrioritizedSampler):
     @property
     def default_priority(self) -> float:
         """The largest measured error among the stored rows, or 1. A new row starts with it."""
-        state = self._store.state
-        peak = state.peaks[state.levels[-1] :].amax()
+        peak = self._store.state.peak()
         return float(peak.masked_fill(peak < 0, ONE).view(torch.float32))
 
     @property
@@ -130,8 +129,7 @@ class CompactingSampler(PrioritizedSampler):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        with self._store.lock:
-            self._store.set_beta(value)
+        self._store.set_beta(value)
 
     # Programs older than the two properties anneal through these, which must not be ignored.
     _alpha, _beta = alpha, beta

@@ -41,7 +41,7 @@ def write(state: State, write: Write) -> None:
     # Skipped rows land in the spare entry, which needs no boolean indexing.
     position = torch.where(taken, slot * envs + env, state.capacity).view(-1)
 
-    peak = state.peaks[state.levels[-1] :].amax() if write.peaks is None else write.peaks
+    peak = state.peak() if write.peaks is None else write.peaks
     errors = (torch.where(peak < 0, ONE, peak) | UNMEASURED).expand(envs, steps)
     if write.errors is not None:
         given = write.errors.view(torch.int32).view(envs, steps)
