@@ -12,7 +12,7 @@ test: .venv/with-dev .venv/kernels
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
 
-test-slow: .venv/with-dev .venv/kernels
+test-slow: .venv/with-dev-slow .venv/kernels
 	$(BIN)/pytest -m slow
 
 bench: .venv/with-bench .venv/kernels
