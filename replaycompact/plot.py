@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
+from . import extras
 from .store.rows import RowStore
 from .store.stats import ages_and_errors
 
-try:
-    from matplotlib import colors, pyplot, ticker
-    from matplotlib.axes import Axes
-except ImportError as error:
-    raise ImportError("plot needs matplotlib. Run pip install 'replaycompact[plot]'.") from error
+extras.require("matplotlib", "plot")
+
+from matplotlib import colors, pyplot, ticker  # noqa: E402
+from matplotlib.axes import Axes  # noqa: E402
 
 # More dots than this hide one another, so they are counted in cells instead.
 _MOST_DOTS = 2000

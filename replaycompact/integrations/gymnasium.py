@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from torch import Tensor
 
 from .. import nest
 from ..buffer import ReplayBuffer
+from ..extras import require
 from ..store.inputs import as_tensor
+
+require("gymnasium", "gymnasium")
+
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper  # noqa: E402
 
 __all__ = ["RecordTransitions"]
 

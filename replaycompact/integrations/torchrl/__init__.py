@@ -1,12 +1,9 @@
 """A storage, sampler and writer for TorchRL's own replay buffers."""
 
-from importlib.util import find_spec
+# ruff: noqa: E402
+from ... import extras
 
-if find_spec("torchrl") is None:
-    raise ModuleNotFoundError(
-        'The TorchRL adapter needs torchrl. In a clone, run: pip install ".[torchrl]"',
-        name="torchrl",
-    )
+extras.require("torchrl", "torchrl")
 
 from .factory import make_replay_buffer
 from .sampler import CompactingSampler
