@@ -1,0 +1,1 @@
+"""What retention does to learning. Run it with `python -m benchmarks.learning`."""
