@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from . import checks, declared, devices, transitions
+from . import checks, compiled, declared, devices, handles, transitions
 from .batch import Batch
 from .checkpoint import archive, buffers, dicts
 from .checkpoint.atomic import PathLike, replacing
@@ -18,7 +19,7 @@ from .checkpoint.settings import Choices
 from .kernels.state import Write, zeros
 from .nstep import Folder
 from .priority import Priority, Proportional
-from .retention import KeepTop, Retention
+from .retention import Retention, default_retention
 from .store import inputs
 from .store.layout import Layout
 from .store.resize import resize
@@ -68,7 +69,7 @@ class ReplayBuffer:
         gamma = checks.real("gamma", gamma, 0, 1)
         narrowed = transitions.check_storage_dtypes(storage_dtypes)
         priority = Proportional() if priority is None else priority
-        retention = KeepTop() if retention is None else retention
+        retention = default_retention() if retention is None else retention
         store = RowStore(capacity, num_envs, device, priority, retention, seed, backend)
         store.slack = n_step - 1
         self._install(Parts(store, None, n_step, gamma, narrowed, sample_device, fixed=False))
@@ -79,6 +80,7 @@ class ReplayBuffer:
         self._storage_dtypes = parts.storage_dtypes
         self.sample_device = parts.sample_device
         self._untruncated = zeros(self.num_envs, torch.bool, self.device)
+        self._handle = handles.issue(self)
 
     def _parts(self) -> Parts:
         settings = self._n_step, self._gamma, self._storage_dtypes, self._sample_device
@@ -129,6 +131,8 @@ class ReplayBuffer:
             "truncated": self._untruncated if truncated is None else truncated,
             "reward": reward,
         }
+        if is_dynamo_compiling():
+            return compiled.write(self._handle, "add", dict(values, td_error=td_error, mask=mask))
         with self._store.lock:
             write = self._checked(values, td_error, mask, None)
             if self._folder is None:
@@ -150,15 +154,6 @@ class ReplayBuffer:
         extras: Any = None,
     ) -> None:
         """Store `[envs, steps, ...]`, with the same result as `add` for each step in turn."""
-        reward = inputs.as_tensor("reward", reward)
-        if reward.ndim < 2:
-            raise ValueError(
-                f"reward has shape {list(reward.shape)}. Pass [num_envs, steps] to extend, with "
-                "[None] in front for a single env, or one step to add."
-            )
-        steps = reward.shape[1]
-        if truncated is None:
-            truncated = self._untruncated[:, None].expand(-1, steps)
         values = {
             "obs": obs,
             "action": action,
@@ -168,6 +163,18 @@ class ReplayBuffer:
             "truncated": truncated,
             "reward": reward,
         }
+        if is_dynamo_compiling():
+            arguments = dict(values, td_error=td_error, mask=mask)
+            return compiled.write(self._handle, "extend", arguments)
+        values["reward"] = reward = inputs.as_tensor("reward", reward)
+        if reward.ndim < 2:
+            raise ValueError(
+                f"reward has shape {list(reward.shape)}. Pass [num_envs, steps] to extend, with "
+                "[None] in front for a single env, or one step to add."
+            )
+        steps = reward.shape[1]
+        if truncated is None:
+            values["truncated"] = self._untruncated[:, None].expand(-1, steps)
         with self._store.lock:
             write = self._checked(values, td_error, mask, steps)
             if self._folder is None:
@@ -191,6 +198,7 @@ class ReplayBuffer:
         if mask is not None:
             mask = inputs.numbers("mask", mask, lead, torch.bool, device)
         if not self._fixed:
+            store.refuse_capture("The first add allocates the rows", "Add a step")
             if store.layout is None or store.layout.fields != layout.fields:
                 self._define(layout)
             self._fixed = True
@@ -219,6 +227,8 @@ class ReplayBuffer:
         Steps that wait for their n-step return are stored with the horizon that they have, as
         truncated, so that no return spans the reset.
         """
+        if is_dynamo_compiling():
+            return compiled.write(self._handle, "end_episodes", {"mask": mask})
         store = self._store
         if mask is not None:
             mask = inputs.numbers("mask", mask, (store.envs,), torch.bool, store.device)
@@ -236,6 +246,8 @@ class ReplayBuffer:
             out: An earlier batch of this size, to fill instead of allocating a new one.
         """
         store, served = self._store, self._sample_device
+        if is_dynamo_compiling():
+            return compiled.sample(self._handle, store.layout, batch_size, beta, out, served)
         size = checks.integer("batch_size", batch_size, 1, 2**30)
         layout, device = store.require_rows(), store.device
         targets = None if out is None else transitions.targets_in(out, layout, size, served)
@@ -262,6 +274,8 @@ class ReplayBuffer:
         Signs are ignored, and a repeated key takes its largest error. An update to a row that is
         gone, or with NaN or inf, is dropped and counted in `stats()`.
         """
+        if is_dynamo_compiling():
+            return compiled.update(self._handle, keys, td_error)
         self._store.update(keys, td_error)
 
     def priorities(self, keys: Any) -> Tensor:
@@ -273,11 +287,20 @@ class ReplayBuffer:
         keep = checks.integer("keep", keep, 0, self.capacity, ", the capacity")
         self._store.compact(keep // self.num_envs)
 
+    def reserve(self, steps: int) -> None:
+        """Make room for that many more steps, compacting now if they would not fit.
+
+        Call it before replaying a CUDA graph that adds, since a replay cannot compact. It holds
+        until the next `reserve`, and steps added outside the graph count too.
+        """
+        self._store.reserve(steps)
+
     def resize(self, capacity: int) -> None:
         """Move to new memory, keeping all that fits, or else what the retention policy values.
 
         The old and the new memory are both held until the move is done.
         """
+        self._store.warn_of_graphs("resize")
         resize(self._store, capacity)
 
     def contents(self) -> Batch:
@@ -352,6 +375,7 @@ class ReplayBuffer:
         This buffer keeps its devices, its back end, and a retention policy of your own.
         """
         with self._store.lock:
+            self._store.warn_of_graphs("load_state_dict")
             self._install(buffers.restore_into(self._parts(), state_dict))
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -374,7 +398,7 @@ class ReplayBuffer:
 
     def _attached(self) -> dict[str, Any]:
         """The attributes that a subclass or a user has added."""
-        own = {f"_{name}" for name in (*Parts._fields, "untruncated")}
+        own = {f"_{name}" for name in (*Parts._fields, "untruncated", "handle")}
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __len__(self) -> int:

@@ -42,3 +42,8 @@ def may_not_wait(source: Tensor, device: torch.device) -> bool:
 
 def moved(source: Tensor, device: torch.device) -> Tensor:
     return source.to(device, non_blocking=may_not_wait(source, device))
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether work on `device` is being recorded in a CUDA graph, instead of run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

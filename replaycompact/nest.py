@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -74,4 +73,6 @@ def unflatten(spec: Spec, leaves: Iterator[Any], lead: tuple[int, ...]) -> Any:
     entries = dict(zip(keys, values, strict=True))
     if kind == "dict":
         return entries
-    return importlib.import_module("tensordict").TensorDict(entries, batch_size=lead)
+    from tensordict import TensorDict
+
+    return TensorDict(entries, batch_size=lead)

@@ -112,3 +112,7 @@ class KeepNewest(Retention):
 
     def __repr__(self) -> str:
         return "KeepNewest()"
+
+
+def default_retention() -> Retention:
+    return KeepTop()

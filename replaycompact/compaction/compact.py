@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import checks
+from .. import checks, handles
 from ..devices import may_not_wait
 from ..kernels import load_backend
 from ..kernels.spans import Array, Scores, Span
 from ..kernels.workspace import Workspace
+from ..operators import operator
 from .slide import is_contiguous, slid_view, slide_
 from .targets import arrays_in, check_target, device_of, distinct_spans, map_arrays
 
@@ -96,6 +97,14 @@ def compact_named_(
 ) -> int:
     """`compact_`, with the caller's own names in its errors. Returns `keep` as an int."""
     name, scores = named_scores
+    if torch.compiler.is_dynamo_compiling():
+        if not all(isinstance(array, Tensor) for array in (scores, *arrays.values())):
+            raise TypeError("Compiled code cannot compact NumPy arrays in place. Pass tensors.")
+        lengths = None if lengths is None else torch.as_tensor(lengths)
+        names = "\n".join([name, named_keep[0], *arrays])
+        options = magnitude, lengths, exchange, contiguous, workspace._handle, backend
+        _compact(names, [scores, *arrays.values()], named_keep[1], *options)
+        return named_keep[1]
     signed, infinity = score_format(name, scores)
     (envs, slots), device = scores.shape[:2], device_of(scores)
     kernels = load_backend(backend, device)
@@ -125,6 +134,26 @@ def compact_named_(
         for array in {Span.of(a)[:5]: a for a in arrays.values() if a.nbytes}.values():
             slide_(array, keep, workspace)
     return keep
+
+
+@operator(
+    "compact_(str names, Tensor(a!)[] tensors, SymInt keep, bool magnitude, Tensor? lengths, "
+    "bool exchange, bool contiguous, Tensor? workspace, str? backend) -> ()"
+)
+def _compact(names: str, tensors: list[Tensor], keep: int, *options: Any) -> None:
+    scores_name, keep_name, *labels = names.split("\n")
+    magnitude, lengths, exchange, contiguous, handle, backend = options
+    compact_named_(
+        dict(zip(labels, tensors[1:], strict=True)),
+        (scores_name, tensors[0]),
+        (keep_name, keep),
+        magnitude=magnitude,
+        lengths=lengths,
+        exchange=exchange,
+        contiguous=contiguous,
+        workspace=Workspace() if handle is None else handles.owner(handle),
+        backend=backend,
+    )
 
 
 def score_format(name: str, scores: Any) -> tuple[bool, int]:

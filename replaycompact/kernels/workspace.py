@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import handles
+
 
 class Workspace:
     """Index scratch for `compact_`. Reuse one, and a warm call allocates nothing.
@@ -17,6 +19,8 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.device], Tensor] = {}
+        # One that is made while tracing would be new at every call, which is as good as none.
+        self._handle = None if torch.compiler.is_dynamo_compiling() else handles.issue(self)
 
     @property
     def nbytes(self) -> int:
@@ -32,8 +36,8 @@ class Workspace:
             self._buffers[name, device] = buffer
         return buffer
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_buffers": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
     def __repr__(self) -> str:
         return f"Workspace(nbytes={self.nbytes})"

@@ -93,6 +93,8 @@ class RowStore:
         # No lane's rows, those held back included, number more than `bound`. If `exact`, no mask
         # has come since it was last known, so some lane has that many, give or take `slack`.
         self.bound, self.exact, self._has_rows = bound, exact, False
+        # Steps that replays of a CUDA graph may yet add, unseen by the host. `bound` counts them.
+        self.reserved, self._captured = 0, False
         self._counters = state.counters.numpy() if self.device.type == "cpu" else None
 
     def define(self, layout: Layout) -> None:
@@ -128,8 +130,9 @@ class RowStore:
         with self.lock:
             state, done, steps = self.state, 0, write.steps or 0
             while done < steps:
-                room = state.slots - self.bound
-                count = min(steps - done, state.slots if state.ring else max(room, 1))
+                captured = self._capturing()
+                room = 0 if captured else state.slots - self.bound
+                count = min(steps - done, state.slots if state.ring or captured else max(room, 1))
                 part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
                 self._make_room(part, count)
                 self._write(part)
@@ -171,17 +174,65 @@ class RowStore:
     def _book(self, write: Write, steps: int, masked: bool) -> bool:
         """Whether the rows fit. If so, the bound on fill now counts them."""
         state = self.state
-        if state.ring or self.bound + steps <= state.slots:
-            self.bound += steps
-            self.exact &= not masked
+        if self._capturing():
+            if state.ring:
+                self.reserve(0)
             return True
-        if self.exact and not masked:
+        if state.ring:
+            self.bound += steps
+        elif self.bound + steps <= state.slots:
+            self.bound, self.reserved = self.bound + steps, max(self.reserved - steps, 0)
+        elif self.exact and not masked:
             return False
-        taken = steps if write.order is None else (write.order.view(self.envs, -1) > 0).sum(1)
-        longest = int((state.lengths + taken).max())
-        if longest <= state.slots:
-            self.bound, self.exact = longest + self.slack, True
-        return longest <= state.slots
+        else:
+            taken = steps if write.order is None else (write.order.view(self.envs, -1) > 0).sum(1)
+            if (longest := int((state.lengths + taken).max())) > state.slots:
+                return False
+            self.reserved = max(self.reserved - steps, 0)
+            self.bound, self.exact = longest + self.slack + self.reserved, not self.reserved
+            return True
+        self.exact &= not masked
+        return True
+
+    def reserve(self, steps: int) -> None:
+        """Make room for `steps`, and count them, in place of any that were reserved before."""
+        with self.lock:
+            state, room = self.state, self.state.slots - self.slack
+            if state.ring:
+                # Nothing overflows, so it is enough to take the ring for full from now on.
+                checks.integer("steps", steps, 0)
+                self.bound, self.reserved, self.exact = state.slots, state.slots, False
+                return
+            steps = checks.integer("steps", steps, 0, max(room, 0), ", which is what a lane holds")
+            self.refuse_capture("reserve may compact", "Call it")
+            self.pay()
+            self.reserved = 0
+            if self.bound + steps > state.slots and not self.exact:
+                self.check_counters()
+                self.bound = int(state.lengths.max()) + self.slack
+            if self.bound + steps > state.slots:
+                self.compact(max(min(self._keep(), room - steps), 0))
+            self.bound, self.reserved, self.exact = self.bound + steps, steps, False
+
+    def _capturing(self) -> bool:
+        if capturing := devices.capturing(self.device):
+            self._captured = True
+        return capturing
+
+    def refuse_capture(self, why: str, remedy: str) -> None:
+        if devices.capturing(self.device):
+            raise RuntimeError(
+                f"{why}, which a CUDA graph cannot hold. {remedy} outside the graph."
+            )
+
+    def warn_of_graphs(self, call: str) -> None:
+        if self._captured:
+            warnings.warn(
+                f"{call} moves the buffer to new memory, and a CUDA graph holds the old addresses. "
+                "Capture the graph again before you replay it.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _write(self, write: Write) -> None:
         self._change(self.kernels.write, self.state, write)
@@ -201,6 +252,7 @@ class RowStore:
         """Cut each lane to its best `keep` rows."""
         with self.lock:
             state = self.state
+            self.refuse_capture("compact keeps its count on the host", "Call it, or reserve,")
             if self.layout is None or keep >= min(self.bound, state.slots):
                 return
             with self.stopwatch.running():
@@ -210,11 +262,13 @@ class RowStore:
                 known = self.exact, self._has_rows and keep > 0
                 self.exact = self._has_rows = False  # if it raises, it may or may not have happened
                 self._change(evict.compact, self.kernels, state, by, keep, recent)
-            self.bound, (self.exact, self._has_rows) = min(self.bound, keep + self.slack), known
+            self.bound = min(self.bound, keep + self.slack + self.reserved)
+            self.exact, self._has_rows = known
             self.compactions += 1
 
     def require_rows(self) -> Layout:
         if not self._has_rows:
+            self.refuse_capture("The first sample checks that there are rows", "Sample once")
             if not len(self):
                 raise ValueError(
                     "The buffer is empty, so there is nothing to sample. Add rows first; masked "
@@ -229,6 +283,7 @@ class RowStore:
         beta = -1.0 if beta is None else checks.real("beta", beta, 0, 1) * self.law.weighted
         with self.lock:
             self.require_rows()
+            self._capturing()
             self.kernels.sample(self.state, columns, weight, key, beta)
 
     def update(self, keys: Any, td_error: Any) -> None:
@@ -236,6 +291,7 @@ class RowStore:
         errors = inputs.errors_of(td_error, keys.shape[0], self.device)
         if keys.shape[0]:
             with self.lock:
+                self._capturing()
                 self._change(finish, lambda: self.kernels.update(self.state, keys, errors))
                 if self._counters is not None:
                     self.check_counters()
@@ -277,7 +333,7 @@ class RowStore:
             self.bound, self.exact = self.state.slots + self.slack, False
             raise RuntimeError(
                 f"{lost} rows were not stored, because their lanes were full. "
-                "A write ran without the host's check for room, as in a replayed CUDA graph."
+                "A CUDA graph added more steps than buffer.reserve(steps) had made room for."
             )
         if counters[NONFINITE] and not self._warned:
             self._warned = True

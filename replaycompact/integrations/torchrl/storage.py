@@ -19,7 +19,7 @@ from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import Snapshot
 from ...kernels.state import SEED
 from ...priority import Priority, Proportional
-from ...retention import KeepTop, Retention
+from ...retention import Retention, default_retention
 from ...store.rows import RowStore
 from ...store.stats import stats
 from . import composition, saving
@@ -61,7 +61,7 @@ class CompactingStorage(Storage):
         max_size = checks.integer("max_size", max_size, 1)
         self.ndim = checks.integer("ndim", ndim, 1, 2, ", or flatten the batches")
         priority = Proportional(eps=1e-8, normalize="buffer") if priority is None else priority
-        retention = KeepTop() if retention is None else retention
+        retention = default_retention() if retention is None else retention
         self._table = Table(RowStore(max_size, 1, device, priority, retention, seed, backend))
         self.device = self._table.store.device
         self._drawn: tuple[list[Tensor], Tensor] | None = None

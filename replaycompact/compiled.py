@@ -1,0 +1,76 @@
+"""A buffer's calls as `torch.library` operators, which `torch.compile` keeps whole.
+
+When the graph runs, each operator makes the ordinary call, so nothing about the buffer's fill is
+traced. Each is declared to change the buffer's handle, which keeps them in the program's order.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import handles, nest
+from .batch import Batch
+from .operators import operator
+from .store.layout import Layout
+
+
+def write(handle: Tensor, method: str, arguments: Mapping[str, Any]) -> None:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    spec = nest.spec_of("arguments", given)
+    tensors = [_traced(leaf) for leaf in nest.flatten(spec, "arguments", given)]
+    _write(handle, method, repr(spec), tensors)
+
+
+@operator("write(Tensor(a!) buffer, str method, str spec, Tensor[] tensors) -> ()")
+def _write(buffer: Tensor, method: str, spec: str, tensors: list[Tensor]) -> None:
+    arguments = nest.unflatten(ast.literal_eval(spec), iter(tensors), ())
+    getattr(handles.owner(buffer), method)(**arguments)
+
+
+def sample(
+    handle: Tensor, layout: Layout | None, size: int, beta: Any, out: Any, device: torch.device
+) -> Batch:
+    if layout is None:
+        raise ValueError(
+            "The buffer is empty, so a compiled sample cannot know its batch's shapes. "
+            "Add rows before the first call."
+        )
+    if out is None:
+        columns = [
+            torch.empty(size, *column.shape, dtype=column.dtype, device=device)
+            for column in layout.columns
+        ]
+        weight = torch.empty(size, dtype=torch.float32, device=device)
+        key = torch.empty(size, dtype=torch.int64, device=device)
+        out = Batch(**layout.nested(columns, (size,)), weight=weight, key=key)
+    fields = {name: getattr(out, name) for name in (*layout.fields, "weight", "key")}
+    spec = nest.spec_of("out", fields)
+    if beta is not None:
+        # As a factor, a float that changes stays symbolic. Any other use compiles for each value.
+        beta = torch.ones((), dtype=torch.float64, device="cpu") * beta
+    _sample(handle, size, beta, repr(spec), nest.flatten(spec, "out", fields))
+    return out
+
+
+@operator("sample(Tensor(a!) buffer, SymInt size, Tensor? beta, str spec, Tensor(b!)[] out) -> ()")
+def _sample(buffer: Tensor, size: int, beta: Tensor | None, spec: str, out: list[Tensor]) -> None:
+    batch = Batch(**nest.unflatten(ast.literal_eval(spec), iter(out), (size,)))
+    handles.owner(buffer).sample(size, beta=beta, out=batch)
+
+
+def update(handle: Tensor, keys: Any, td_error: Any) -> None:
+    _update(handle, _traced(keys), _traced(td_error))
+
+
+@operator("update_priorities(Tensor(a!) buffer, Tensor keys, Tensor td_error) -> ()")
+def _update(buffer: Tensor, keys: Tensor, td_error: Tensor) -> None:
+    handles.owner(buffer).update_priorities(keys, td_error)
+
+
+def _traced(value: Any) -> Tensor:
+    return torch.as_tensor(value).detach()

@@ -1,0 +1,24 @@
+"""Registering `torch.library` operators that work in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+Function = Callable[..., None]
+
+_library = torch.library.Library("replaycompact", "DEF")
+
+
+def operator(schema: str) -> Callable[[Function], Function]:
+    """Make a function the operator `torch.ops.replaycompact.<name>`, on every device."""
+
+    def register(function: Function) -> Function:
+        # The graphs of mode="reduce-overhead" would replay it without its checks on the host.
+        name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"replaycompact::{name}", lambda *_: None, lib=_library)
+        return getattr(torch.ops.replaycompact, name).default
+
+    return register
