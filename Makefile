@@ -10,7 +10,7 @@ test: .venv/with-dev .venv/kernels
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-slow: .venv/with-dev-slow .venv/kernels
 	$(BIN)/pytest -m slow

@@ -19,6 +19,8 @@ def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -
     peaks = None
     if stop - start > 1 and (wraps or errors is not None):
         peaks = _peaks(state, stop - start, errors, order, wraps)
+    if write.peaks is not None:  # errors that are stored elsewhere, as in other shards
+        peaks = write.peaks[start:stop].maximum(state.peak() if peaks is None else peaks)
     sources = write.sources
     if stop - start != write.steps:
         sources = [source[:, start:stop] for source in sources]
