@@ -72,7 +72,7 @@ CHOOSING = {
     "Pendulum": Trial(tasks.Pendulum(), range(16)),
     "sparse MountainCar": Trial(tasks.SparseMountainCar(), range(16)),
     "noisy CartPole": Trial(tasks.NoisyCartPole(), range(16)),
-    "long CartPole": Trial(tasks.CartPole(), range(16, 28), steps=160_000),
+    "long CartPole": Trial(tasks.CartPole(), range(16, 28), steps=128_000),
 }
 CONFIRMING = {
     "FrozenLake": Trial(tasks.FrozenLake(), range(100, 124)),

@@ -63,9 +63,9 @@ class NoisyCartPole(CartPole):
 
 
 class Acrobot(Task):
-    """Gymnasium's Acrobot-v1."""
+    """Gymnasium's Acrobot-v1, with each action held for `hold` of its steps."""
 
-    actions, limit, span = 3, 500, (-500, -80)
+    actions, limit, span, gamma, hold = 3, 250, (-500, -80), 0.98, 2
     _FASTEST = np.array([4 * np.pi, 9 * np.pi])
 
     def start(self, shape: Shape, rng: Generator) -> Array:
@@ -83,15 +83,17 @@ class Acrobot(Task):
         return np.stack([upper_spin, lower_spin, -(coupling * bend + on_upper) / inertia, bend], -1)
 
     def step(self, state: Array, action: Array, rng: Generator) -> tuple[Array, Array, Array]:
-        torque = action - 1.0
-        a = self._slope(state, torque)
-        b = self._slope(state + 0.1 * a, torque)
-        c = self._slope(state + 0.1 * b, torque)
-        d = self._slope(state + 0.2 * c, torque)
-        state = state + (a + 2 * (b + c) + d) / 30
-        state[..., 2:] = state[..., 2:].clip(-self._FASTEST, self._FASTEST)
-        up = np.cos(state[..., 0]) + np.cos(state[..., 0] + state[..., 1]) < -1
-        return state, up - 1.0, up
+        torque, up, reward = action - 1.0, np.zeros(action.shape, bool), np.zeros(action.shape)
+        for _ in range(self.hold):
+            a = self._slope(state, torque)
+            b = self._slope(state + 0.1 * a, torque)
+            c = self._slope(state + 0.1 * b, torque)
+            d = self._slope(state + 0.2 * c, torque)
+            state = state + (a + 2 * (b + c) + d) / 30
+            state[..., 2:] = state[..., 2:].clip(-self._FASTEST, self._FASTEST)
+            up |= np.cos(state[..., 0]) + np.cos(state[..., 0] + state[..., 1]) < -1
+            reward -= ~up
+        return state, reward, up
 
     def observe(self, state: Array) -> Array:
         angles = state[..., :2]
