@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import replaycompact as rc
+from tests.conftest import BACKENDS
+from tests.kernels.test_triton import watched
+from tests.sequences.model import make
+
+
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join)
+@pytest.mark.parametrize(("slots", "retention"), [(8, rc.KeepTop()), (2, rc.KeepNewest())])
+def test_an_add_is_four_launches_with_no_wait_and_no_allocation(backend, slots, retention):
+    buffer = make(backend, 2 * slots, 2, 1, num_envs=2, retention=retention)
+    obs = torch.rand(2, device=backend.device)
+    step, flag = (obs, obs, obs, obs, obs > 2), obs < 2
+    buffer.add(*step, state=obs)
+    buffer._cutter._host = None  # as on a GPU
+    with watched(backend) as watch:
+        for _ in range(2):
+            buffer.add(*step, state=obs, mask=flag)
+    assert watch.launches == ["_advance", "_copy_step", "_write", "_refresh"] * 2
+    assert (watch.faults, len(buffer)) == ([], 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
+def test_the_kernels_compile(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.sequences.compile_for_gpu", target]
+    root = Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert result.stdout.split() == ["_advance", "_copy_step"] * 2, result.stderr
