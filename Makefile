@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow bench gpu-check
 
 demo: .venv/with-cleanrl .venv/kernels
 	$(BIN)/python integrations/cleanrl/dqn.py
@@ -17,6 +17,9 @@ test-slow: .venv/with-dev-slow .venv/kernels
 
 bench: .venv/with-bench .venv/kernels
 	$(BIN)/python -m benchmarks
+
+gpu-check: .venv/with-gpu-check .venv/kernels
+	$(BIN)/python scripts/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

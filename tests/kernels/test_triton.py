@@ -57,7 +57,15 @@ def watched(backend):
         if backend.device == "cuda":
             torch.cuda.set_sync_debug_mode("error")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
-        yield stack.enter_context(Watch(stack.enter_context(pytest.MonkeyPatch.context())))
+        watch = stack.enter_context(Watch(stack.enter_context(pytest.MonkeyPatch.context())))
+        before = gpu_allocations()
+        yield watch
+        if count := gpu_allocations() - before:
+            watch.faults.append(f"{count} allocations on the GPU")
+
+
+def gpu_allocations():
+    return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
 
 
 def test_the_watch_sees_allocations_and_reads(backend):
