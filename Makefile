@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench gpu-check
+.PHONY: demo test test-slow bench notebooks rerun-notebooks gpu-check
 
 demo: .venv/with-cleanrl .venv/kernels
 	$(BIN)/python integrations/cleanrl/dqn.py
@@ -17,6 +17,12 @@ test-slow: .venv/with-dev-slow .venv/kernels
 
 bench: .venv/with-bench .venv/kernels
 	$(BIN)/python -m benchmarks
+
+notebooks: .venv/with-notebooks .venv/kernels
+	$(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.default_url=/lab/tree/notebooks/tour.ipynb $(JUPYTER_FLAGS)
+
+rerun-notebooks: .venv/with-notebooks .venv/kernels
+	$(BIN)/python -m benchmarks.notebooks
 
 gpu-check: .venv/with-gpu-check .venv/kernels
 	$(BIN)/python scripts/gpu_check.py
