@@ -90,7 +90,7 @@ class DoubleDQN(Agent):
             slope = torch.zeros_like(trace[-1]).scatter_(1, action, weight * error)
             self.critic.descend(trace, slope)
         self.draws += 1
-        if self.draws % 16 == 0:
+        if self.draws % 8 == 0:
             self.critic.move_target(1)
         return torch.cat(errors, 2).abs()[:, 0]
 
@@ -128,8 +128,8 @@ class TD3(Agent):
             errors.append(error := trace[-1] - target)
             self.critic.descend(trace, weight * error)
         self._improve(rows.obs[..., : 2 * BATCH])
-        self.critic.move_target(0.08)
-        self.actor.move_target(0.08)
+        self.critic.move_target(0.15)
+        self.actor.move_target(0.15)
         return torch.cat(errors, 2).abs().amax(1)
 
     def _improve(self, obs: Tensor) -> None:

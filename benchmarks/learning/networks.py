@@ -13,7 +13,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-WIDTH, LEARNING_RATE = 48, 1e-3
+WIDTH, LEARNING_RATE = 32, 2e-3
 
 
 class Networks:

@@ -63,12 +63,12 @@ class Trial:
     seeds: range
     steps: int = 32_000
     rows: int = 1024
-    points: int = 20
+    points: int = 16
 
 
 CHOOSING = {
     "CartPole": Trial(tasks.CartPole(), range(16)),
-    "Acrobot": Trial(tasks.Acrobot(), range(16)),
+    "sparse Acrobot": Trial(tasks.SparseAcrobot(), range(16)),
     "Pendulum": Trial(tasks.Pendulum(), range(16)),
     "sparse MountainCar": Trial(tasks.SparseMountainCar(), range(16)),
     "noisy CartPole": Trial(tasks.NoisyCartPole(), range(16)),

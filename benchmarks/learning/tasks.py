@@ -62,8 +62,11 @@ class NoisyCartPole(CartPole):
         return reward + (rng.random(reward.shape) < 0.1) * rng.normal(0, 10, reward.shape)
 
 
-class Acrobot(Task):
-    """Gymnasium's Acrobot-v1, with each action held for `hold` of its steps."""
+class SparseAcrobot(Task):
+    """Gymnasium's Acrobot-v1, with each action held for `hold` of its steps.
+
+    The agent is taught by a reward at the goal alone, and judged by Gymnasium's: -1 a step.
+    """
 
     actions, limit, span, gamma, hold = 3, 250, (-500, -80), 0.98, 2
     _FASTEST = np.array([4 * np.pi, 9 * np.pi])
@@ -98,6 +101,9 @@ class Acrobot(Task):
     def observe(self, state: Array) -> Array:
         angles = state[..., :2]
         return np.concatenate([np.cos(angles), np.sin(angles), state[..., 2:] / (3, 6)], -1)
+
+    def taught(self, reward: Array, terminated: Array, rng: Generator) -> Array:
+        return 1.0 * terminated
 
 
 class Pendulum(Task):

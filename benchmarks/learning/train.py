@@ -15,7 +15,8 @@ import replaycompact as rc
 from .agents import BATCH, TD3, Agent, DoubleDQN, Transitions
 from .tasks import Task
 
-ENVS, UPDATES, EPISODES = 16, 4, 5  # updates follow each step of all envs, and share one draw
+ENVS, EPISODES = 16, 5
+PERIOD, UPDATES = 2, 4  # steps of all envs between draws, and gradient steps that share a draw
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def refresh(agent: Agent, buffers: Sequence[rc.ReplayBuffer]) -> None:
         buffer.update_priorities(rows.key, error)
 
 
+@torch.inference_mode()
 def train(
     task: Task, arm: Arm, *, rows: int, steps: int, seeds: range, points: int, device: torch.device
 ) -> NDArray:
@@ -111,7 +113,7 @@ def train(
         step = envs.step(agent, 1 - turn * ENVS / (8 * rows))
         for buffer, *fields, truncated in zip(buffers, *map(torch.from_numpy, step), strict=True):
             buffer.add(*fields, truncated=truncated)
-        if turn * ENVS >= rows // 2:
+        if turn * ENVS >= rows // 2 and turn % PERIOD == 0:
             beta = 0.4 + 0.6 * turn / turns
             batches = [buffer.sample(UPDATES * BATCH, beta=beta) for buffer in buffers]
             errors = agent.learn(Transitions.of(batches))
