@@ -1,0 +1,104 @@
+"""`Prefetcher`: batches drawn, and carried to their device, ahead of need."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, Self
+
+import torch
+
+from .. import checks, transitions
+from ..batch import Batch
+from ..buffer import ReplayBuffer
+from .stage import Stage, Streams
+from .worker import Worker
+
+
+class Prefetcher:
+    """An endless iterator of `buffer.sample(batch_size)`, drawn on its own thread.
+
+    Drawing starts with the first batch that you ask for. Each batch is yours to keep. Use it in a
+    `with` block, or `close` it.
+
+    Args:
+        depth: The batches drawn ahead, and so the most updates by which a batch's draw is stale.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, batch_size: int, *, depth: int = 2) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"buffer is {buffer!r}. Pass an rc.ReplayBuffer.")
+        size = checks.integer("batch_size", batch_size, 1, 2**30)
+        depth = checks.integer("depth", depth, 1, 2**20)
+        self._draws = _Draws(buffer, size)
+        # One more than `depth`, for the batch that is being handed over.
+        self._worker, self._taken = Worker(self, depth + 1), 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        worker, draws = self._worker, self._draws
+        with worker.turn:
+            worker.check()
+            if not worker.sent:
+                draws.buffer._store.require_rows()  # here, where the refusal stops nothing
+            while worker.sent < self._taken + worker.depth:
+                worker.submit(partial(draws.draw, worker.sent))
+            worker.wait(self._taken + 1)
+            batch = draws.ready[self._taken]
+            self._taken += 1
+            del draws.ready[self._taken - 1]
+            return batch
+
+    def flush(self) -> None:
+        """Finish the draws under way and discard them, so that the next batch is drawn afresh."""
+        with self._worker.turn:
+            self._worker.wait(self._worker.sent)
+            self._taken = self._worker.sent
+            self._draws.ready.clear()
+
+    def close(self) -> None:
+        """Finish the draws under way and end the thread. It can be called again."""
+        self._worker.close()
+        self._draws.ready.clear()
+        self._draws.stages.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Prefetcher cannot be copied. Pickle its buffer, and make a new one.")
+
+
+class _Draws:
+    """What the thread holds. It is apart so that a forgotten `Prefetcher` can be collected."""
+
+    def __init__(self, buffer: ReplayBuffer, size: int) -> None:
+        self.buffer, self._size = buffer, size
+        self._streams = Streams(buffer.device, buffer.sample_device)
+        self.stages: dict[torch.device, Stage] = {}
+        self.ready: dict[int, Batch] = {}
+
+    def draw(self, number: int) -> None:
+        buffer, served = self.buffer, self.buffer.sample_device
+        with self._streams.home(buffer.device):
+            direct = served == buffer.device
+            self.ready[number] = buffer.sample(self._size) if direct else self._carried(served)
+
+    def _carried(self, served: torch.device) -> Batch:
+        store, size = self.buffer._store, self._size
+        if served not in self.stages:
+            self.stages[served] = Stage(store.device, served, self._streams)
+        layout, stage = store.require_rows(), self.stages[served]
+        forms = [(column.stored, (size, *column.shape)) for column in layout.columns]
+        *columns, weight, key = stage.open(
+            (*forms, (torch.float32, (size,)), (torch.int64, (size,)))
+        )
+        store.sample(columns, weight, key, None)
+        stage.seal()
+        with stage.delivered() as arrays:
+            *columns, weight, key = (array.clone() for array in arrays)
+            return transitions.batch_of(layout, columns, weight, key, served)

@@ -1,0 +1,193 @@
+"""`BackgroundWriter`: a buffer's writes, queued for another thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .. import checks, devices, nest
+from ..buffer import ReplayBuffer
+from ..store import inputs
+from ..store.layout import Layout
+from .stage import Stage, Streams
+from .worker import Worker
+
+
+class BackgroundWriter:
+    """Takes a buffer's writes, copies their arrays, and makes them in order on its own thread.
+
+    Bad input is refused by the call itself. If a write fails later, no more are made, and the next
+    call raises its error. Use it in a `with` block, or `close` it.
+
+    Args:
+        depth: The most calls that wait at once. One more blocks until there is room.
+    """
+
+    def __init__(self, buffer: ReplayBuffer, *, depth: int = 16) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"buffer is {buffer!r}. Pass an rc.ReplayBuffer.")
+        depth = checks.integer("depth", depth, 1, 2**20)
+        self._buffer, self._streams = buffer, Streams(buffer.device)
+        self._stages: dict[tuple[int, torch.device], Stage] = {}
+        self._worker = Worker(self, depth)
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        *,
+        truncated: Any = None,
+        td_error: Any = None,
+        mask: Any = None,
+        extras: Any = None,
+    ) -> None:
+        """Queue `ReplayBuffer.add`. The arrays are yours again on return."""
+        step = obs, action, extras, next_obs, terminated, truncated, reward
+        self._write(step, td_error, mask, None)
+
+    def extend(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        *,
+        truncated: Any = None,
+        td_error: Any = None,
+        mask: Any = None,
+        extras: Any = None,
+    ) -> None:
+        """Queue `ReplayBuffer.extend`. The arrays are yours again on return."""
+        reward = inputs.as_tensor("reward", reward)
+        if reward.ndim < 2:
+            raise ValueError(
+                f"reward has shape {list(reward.shape)}. Pass [num_envs, steps] to extend, or one "
+                "step to add."
+            )
+        steps = obs, action, extras, next_obs, terminated, truncated, reward
+        self._write(steps, td_error, mask, reward.shape[1])
+
+    def end_episodes(self, mask: Any = None) -> None:
+        """Queue `ReplayBuffer.end_episodes`."""
+        masks = []
+        if mask is not None:
+            mask, lead = inputs.as_tensor("mask", mask), (self._buffer.num_envs,)
+            masks.append(inputs.numbers("mask", mask, lead, torch.bool, mask.device))
+        self._send(self._buffer.end_episodes, masks)
+
+    def update_priorities(self, keys: Any, td_error: Any) -> None:
+        """Queue `ReplayBuffer.update_priorities`, so that a learner on a GPU need not wait."""
+        td_error = inputs.as_tensor("td_error", td_error)
+        keys = inputs.keys_of(keys, td_error.device)
+        errors = inputs.errors_of(td_error, len(keys), td_error.device)
+        self._send(self._buffer.update_priorities, [keys, errors])
+
+    def _write(self, step: Sequence[Any], td_error: Any, mask: Any, steps: int | None) -> None:
+        self._worker.check()
+        buffer, values = self._buffer, dict(zip(_FIELDS, step, strict=True))
+        lead = (buffer.num_envs,) if steps is None else (buffer.num_envs, steps)
+        if not buffer._fixed:
+            # The first step fixes the fields now, so that the second can be checked against them.
+            first = dict(values)
+            if first["truncated"] is None:
+                first["truncated"] = first["terminated"]
+            with buffer._store.lock:
+                buffer._checked(first, td_error, mask, steps)
+        layout = buffer._store.layout
+        assert layout is not None
+        if values["truncated"] is None:
+            del values["truncated"]
+
+        seen = nest.flatten(layout.fields["obs"].spec, "obs", values["obs"])
+        device = inputs.as_tensor("obs", seen[0]).device if seen else buffer.device
+        arrays, names = layout.sources(values, lead, device), list(values)
+        for name, value, dtype in (
+            ("td_error", td_error, torch.float32),
+            ("mask", mask, torch.bool),
+        ):
+            if value is not None:
+                arrays.append(inputs.numbers(name, value, lead, dtype, device))
+                names.append(name)
+        method = buffer.add if steps is None else buffer.extend
+        self._send(partial(_call, method, layout, names, lead), arrays)
+
+    def _send(self, call: Callable[..., None], arrays: list[Tensor]) -> None:
+        worker, target = self._worker, self._buffer.device
+        source = arrays[0].device if arrays else target
+        if devices.capturing(source):
+            raise RuntimeError(
+                "A BackgroundWriter queues on the host, which a CUDA graph cannot hold. "
+                "Call it outside the graph, or capture the buffer's own calls."
+            )
+        with worker.turn:
+            worker.check()
+            worker.wait(worker.sent - worker.depth + 1)
+            place = worker.sent % worker.depth, source
+            if (stage := self._stages.get(place)) is None:
+                stage = self._stages[place] = Stage(source, target, self._streams)
+            staged = stage.open(tuple([(array.dtype, array.shape) for array in arrays]))
+            for to, array in zip(staged, arrays, strict=True):
+                to.copy_(array)
+            stage.seal()
+            worker.submit(partial(_deliver, stage, call))
+
+    def flush(self) -> None:
+        """Block until every queued call has been made. Call it before you save the buffer."""
+        with self._worker.turn:
+            self._worker.wait(self._worker.sent)
+
+    def close(self) -> None:
+        """`flush`, then end the thread and free the staging memory. It can be called again."""
+        self._worker.close()
+        self._stages.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A BackgroundWriter cannot be copied. Flush it, and pickle writer.buffer.")
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        return self._buffer
+
+    @property
+    def pending(self) -> int:
+        """The calls that are queued or under way."""
+        return self._worker.sent - self._worker.done
+
+    @property
+    def nbytes(self) -> int:
+        """The staging memory held, on all devices."""
+        return sum(stage.nbytes for stage in list(self._stages.values()))
+
+
+_FIELDS = ("obs", "action", "extras", "next_obs", "terminated", "truncated", "reward")
+
+
+def _deliver(stage: Stage, call: Callable[..., None]) -> None:
+    with stage.delivered() as arrays:
+        call(*arrays)
+
+
+def _call(
+    method: Callable[..., None],
+    layout: Layout,
+    names: list[str],
+    lead: tuple[int, ...],
+    *arrays: Tensor,
+) -> None:
+    leaves, fields = iter(arrays), layout.fields
+    specs = [fields[name].spec if name in fields else None for name in names]
+    method(**{n: nest.unflatten(spec, leaves, lead) for n, spec in zip(names, specs, strict=True)})

@@ -1,0 +1,165 @@
+"""Storing the steps of a batched simulator that resets each env in the step that ends it."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import nest
+from ..background import BackgroundWriter
+from ..buffer import ReplayBuffer
+from ..kernels.state import zeros
+from ..store.inputs import cast, shaped
+from ..traceable import as_tensor, flags_
+
+__all__ = ["Recorder"]
+
+
+class Recorder:
+    """Turns a simulator's steps, as torch tensors or JAX arrays, into a buffer's rows.
+
+    It keeps its own copy of the last observation, so the simulator may write over its own.
+
+    Args:
+        buffer: A `ReplayBuffer`, or a `BackgroundWriter` in front of one.
+    """
+
+    def __init__(self, buffer: ReplayBuffer | BackgroundWriter) -> None:
+        store = buffer.buffer if isinstance(buffer, BackgroundWriter) else buffer
+        if not isinstance(store, ReplayBuffer):
+            raise TypeError(
+                f"buffer is {buffer!r}. Pass an rc.ReplayBuffer or an rc.BackgroundWriter."
+            )
+        self.buffer, self._store, self._lead = buffer, store, (store.num_envs,)
+        self._spec: nest.Spec = None
+        self._obs: list[Tensor] = []
+        self._borrowed: deque[tuple[torch.cuda.Event, Any]] = deque()
+
+    def reset(self, obs: Any, *, mask: Any = None) -> None:
+        """Take every env's observation, at the start and after each reset that you ask for.
+
+        Args:
+            mask: The envs that were reset, if not all. Their waiting n-step returns are closed.
+        """
+        if not self._obs:
+            self._allocate(obs)
+        leaves = self._leaves("obs", obs)
+        self.buffer.end_episodes(mask)
+        self._remember(leaves, (obs, mask))
+
+    def record(
+        self,
+        action: Any,
+        reward: Any,
+        obs: Any,
+        *,
+        truncated: Any,
+        terminated: Any = None,
+        done: Any = None,
+        final_obs: Any = None,
+        mask: Any = None,
+        td_error: Any = None,
+        extras: Any = None,
+    ) -> None:
+        """Store the step that `action` made. Give either `terminated` or `done`.
+
+        Args:
+            obs: What the step returned: where an episode ended, the next one's first observation.
+            truncated: Where time ran out. None says that the task has no time limit.
+            terminated: Where the task itself ended the episode.
+            done: Where the episode ended for either reason.
+            final_obs: Like `obs`, from before the resets. It is read only where an episode ended.
+                Without it, a truncating step is dropped, since nothing shows where it led.
+            mask: False where an env made no transition.
+            td_error: As for `ReplayBuffer.add`, as is `extras`.
+        """
+        if not self._obs:
+            raise RuntimeError("The observations before this step are unknown. Call reset(obs).")
+        if (terminated is None) == (done is None):
+            raise TypeError(
+                f"terminated and done are both {'missing' if done is None else 'given'}. Pass "
+                "done= if the simulator's flag includes timeouts, and terminated= if it does not."
+            )
+        given = action, reward, obs, truncated, terminated, done, final_obs, mask, td_error, extras
+        leaves = self._leaves("obs", obs)
+        # An episode that ends unseen gets its last known observation, never the next one's first.
+        lasts = self._obs if final_obs is None else self._leaves("final_obs", final_obs)
+        ended, timeout, terminal, dropped, stored = self._flags
+
+        if truncated is None:
+            timeout.zero_()
+        else:
+            flags_(timeout, "truncated", truncated)
+        if done is None:
+            torch.logical_or(flags_(terminal, "terminated", terminated), timeout, out=ended)
+        else:
+            # Some simulators refresh their timeouts only in steps with a reset.
+            timeout.logical_and_(flags_(ended, "done", done))
+            torch.logical_xor(ended, timeout, out=terminal)
+        if mask is not None:
+            mask = flags_(stored, "mask", mask)
+        if final_obs is None and truncated is not None:
+            torch.logical_xor(ended, terminal, out=dropped)
+            if mask is None:
+                mask = torch.logical_not(dropped, out=stored)
+            else:
+                mask.logical_xor_(dropped.logical_and_(mask))
+
+        for after, last, leaf in zip(self._after, lasts, leaves, strict=True):
+            torch.where(ended.view(-1, *[1] * (leaf.ndim - 1)), last, leaf, out=after)
+        before, next_obs = (
+            nest.unflatten(self._spec, iter(arrays), self._lead)
+            for arrays in (self._obs, self._after)
+        )
+        options = {"truncated": timeout, "mask": mask, "td_error": td_error, "extras": extras}
+        self.buffer.add(before, action, reward, next_obs, terminal, **options)
+        if final_obs is None and truncated is not None and self._store.n_step > 1:
+            self.buffer.end_episodes(dropped)
+        self._remember(leaves, given)
+
+    def _allocate(self, obs: Any) -> None:
+        spec = nest.spec_of("obs", obs)
+        names = nest.paths(spec, "obs")
+        leaves = list(map(as_tensor, names, nest.flatten(spec, "obs", obs)))
+        if not leaves:
+            raise ValueError(f"obs is {obs!r}. Pass an array, or a dict with at least one.")
+        for name, leaf in zip(names, leaves, strict=True):
+            shaped(name, leaf, self._lead, leaf.shape[1:])
+        self._spec, self._device = spec, leaves[0].device
+        self._names = {name: nest.paths(spec, name) for name in ("obs", "final_obs")}
+        self._flags = [zeros(*self._lead, torch.bool, self._device) for _ in range(5)]
+        with torch.inference_mode(False):
+            self._after, self._obs = (
+                [torch.empty(leaf.shape, dtype=leaf.dtype, device=self._device) for leaf in leaves]
+                for _ in range(2)
+            )
+
+    def _leaves(self, name: str, value: Any) -> list[Tensor]:
+        """The arrays of an observation, in the form that the first one had."""
+        leaves, found = [], nest.flatten(self._spec, name, value)
+        for path, leaf, first in zip(self._names[name], found, self._obs, strict=True):
+            leaf = shaped(path, as_tensor(path, leaf), self._lead, first.shape[1:])
+            leaf = cast(path, leaf, first.dtype)
+            leaves.append(leaf if leaf.device == self._device else leaf.to(self._device))
+        return leaves
+
+    def _remember(self, leaves: list[Tensor], given: Any) -> None:
+        # Copied, not swapped, so that a CUDA graph finds each step's input at one address.
+        for kept, leaf in zip(self._obs, leaves, strict=True):
+            kept.copy_(leaf)
+        if self._device.type == "cuda" and not is_dynamo_compiling():
+            self._hold(given)
+
+    def _hold(self, given: Any) -> None:
+        """Keep other libraries' arrays alive, and undonated, until torch's stream has read them."""
+        arrays = nest.flatten(nest.spec_of("step", given), "step", given)
+        foreign = [a for a in arrays if hasattr(a, "__dlpack__") and not isinstance(a, Tensor)]
+        if foreign:
+            while self._borrowed and self._borrowed[0][0].query():
+                self._borrowed.popleft()
+            read = torch.cuda.current_stream(self._device).record_event()
+            self._borrowed.append((read, [as_tensor("step", array) for array in foreign]))

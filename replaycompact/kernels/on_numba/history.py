@@ -1,0 +1,72 @@
+"""Each env's last few frames, kept in order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
+
+from .machine import address_of, at, copy_bytes, helper, words
+from .threads import Parallel
+
+_RUN = 8192  # bytes that slide at once, and are still in the first cache for the new frames
+
+
+def shift(frames: Tensor, lengths: Tensor, data: Tensor | None, mask: Tensor | None) -> None:
+    envs, length = frames.shape[:2]
+    total = frames.nbytes
+    source = (0, 0) if data is None else (data.data_ptr(), data.stride(0) * data.itemsize)
+    job = [frames.data_ptr(), lengths.data_ptr(), address_of(mask), *source]
+    _shift(envs, total, [*job, length, total // (envs * length)])
+
+
+@intrinsic
+def _slide(_: Any, to: Any, source: Any, size: Any) -> Any:
+    """Copy bytes between ranges that may overlap."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        to, source = (builder.inttoptr(end, ir.IntType(8).as_pointer()) for end in args[:2])
+        cgutils.raw_memmove(builder, to, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), build
+
+
+@helper
+def _chosen(mask: int, env: int) -> bool:
+    return mask == 0 or at(mask, np.uint8)[env] != 0
+
+
+@Parallel
+def _shift(begin: int, end: int, job: int) -> None:
+    frames, lengths_at, mask, data, stride, length, size = words(job, 7)
+    lengths, block = at(lengths_at, np.int64), length * size
+    most = max(1, _RUN // block)
+    while begin < end:
+        if not _chosen(mask, begin):
+            begin += 1
+            continue
+        stop = min(end, begin + most) if mask == 0 else begin + 1
+        while stop < min(end, begin + most) and _chosen(mask, stop):
+            stop += 1
+        start = frames + begin * block
+        if data == 0:
+            for byte in range((stop - begin) * block):
+                at(start, np.uint8)[byte] = 0
+            for env in range(begin, stop):
+                lengths[env] = 0
+        else:
+            # Neighbours slide as one. What spills from each into the last is overwritten below.
+            _slide(start, start + size, (stop - begin) * block - size)
+            for env in range(begin, stop):
+                to, source, count = frames + env * block, data + env * stride, lengths[env]
+                copy_bytes(to + block - size, source, size)
+                if count < length:
+                    lengths[env] = count + 1
+                    for place in range(length - 1 if count == 0 else 0):
+                        copy_bytes(to + place * size, source, size)
+        begin = stop

@@ -1,0 +1,272 @@
+import numpy as np
+import pytest
+import torch
+
+import replaycompact as rc
+from replaycompact.integrations.simulator import Recorder
+
+GAMMA = 0.5
+
+
+class Counters:
+    """Each observation is (env, episode, clock). Every result is a tensor that it writes over."""
+
+    def __init__(self, envs, device="cpu"):
+        self.rng = np.random.default_rng(0)
+        self.obs = torch.zeros(envs, 3, device=device)
+        self.obs[:, 0] = torch.arange(envs)
+        self.final, self.reward = self.obs.clone(), torch.zeros(envs, device=device)
+        self.terminated, self.truncated = torch.zeros(2, envs, dtype=torch.bool, device=device)
+        self.steps = [[] for _ in range(envs)]
+
+    def step(self):
+        envs, before = len(self.obs), self.obs.tolist()
+        self.obs[:, 2] += 1
+        self.reward.copy_(torch.from_numpy(self.rng.integers(9, size=envs)))
+        for flags in (self.terminated, self.truncated):
+            flags.copy_(torch.from_numpy(self.rng.random(envs) < 0.2))
+        columns = (t.tolist() for t in (self.reward, self.obs, self.terminated, self.truncated))
+        for steps, step in zip(self.steps, zip(before, *columns, strict=True), strict=True):
+            steps.append(step)
+        ended = self.terminated | self.truncated
+        self.final.copy_(torch.where(ended[:, None], self.obs, torch.nan))
+        self.obs[ended, 1] += 1
+        self.obs[ended, 2] = 0
+
+    def rows(self, n, finals):
+        """What should be stored, once the open episodes are closed."""
+        for steps in self.steps:
+            for number in sorted({step[0][1] for step in steps}):
+                episode = [step for step in steps if step[0][1] == number]
+                obs, reward, _, terminated, truncated = episode[-1]
+                if not finals and terminated:
+                    episode[-1] = obs, reward, obs, terminated, truncated
+                elif not finals and truncated:
+                    del episode[-1]
+                for i, step in enumerate(episode):
+                    span = episode[i : i + n]
+                    total = sum(GAMMA**k * later[1] for k, later in enumerate(span))
+                    yield step[0], total, span[-1][2], 0 if span[-1][3] else GAMMA ** len(span)
+
+
+def rows_of(buffer):
+    rows = buffer.contents()
+    columns = rows.obs, rows.reward, rows.next_obs, rows.discount
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def record(recorder, sim, finals):
+    flags = {"terminated": sim.terminated, "truncated": sim.truncated}
+    final = sim.final if finals else None
+    recorder.record(sim.reward, sim.reward, sim.obs, **flags, final_obs=final)
+
+
+@pytest.mark.parametrize("finals", [True, False])
+@pytest.mark.parametrize("n", [1, 3])
+def test_rows_are_the_simulators_true_transitions(backend, n, finals):
+    buffer = backend.buffer(400, num_envs=4, n_step=n, gamma=GAMMA)
+    sim, recorder = Counters(4, backend.device), Recorder(buffer)
+    recorder.reset(sim.obs)
+    for _ in range(4 if backend.interpreted else 60):
+        sim.step()
+        record(recorder, sim, finals)
+    recorder.reset(sim.obs)
+    assert rows_of(buffer) == list(sim.rows(n, finals))
+
+
+@pytest.mark.parametrize("finals", [True, False])
+def test_through_a_background_writer(finals):
+    buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4)
+    with rc.BackgroundWriter(buffer) as writer:
+        recorder = Recorder(writer)
+        recorder.reset(sim.obs)
+        for _ in range(60):
+            sim.step()
+            record(recorder, sim, finals)
+        recorder.reset(sim.obs)
+    assert rows_of(buffer) == list(sim.rows(3, finals))
+
+
+def test_a_timeout_without_a_final_observation_closes_returns_on_its_obs():
+    buffer = rc.ReplayBuffer(10, n_step=3, gamma=GAMMA)
+    recorder = Recorder(buffer)
+    recorder.reset([0.0])
+    for reward, obs, timeout in [(1, 1.0, 0), (2, 2.0, 0), (4, 100.0, 1)]:
+        recorder.record([0], [reward], [obs], done=[timeout], truncated=[timeout])
+    assert rows_of(buffer) == [(0, 2, 2, 0.25), (1, 2, 2, 0.5)]
+    assert buffer.contents().truncated.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_done_includes_timeouts_and_a_stale_timeout_is_ignored(dtype):
+    buffer, obs = rc.ReplayBuffer(8, num_envs=4, gamma=GAMMA), torch.zeros(4)
+    done, timeouts = torch.tensor([[0, 1, 1, 0], [0, 0, 1, 1]], dtype=dtype)[..., None]
+    recorder = Recorder(buffer)
+    recorder.reset(obs)
+    reward = np.ones((4, 1))
+    recorder.record(obs, reward, obs + 1, done=done, truncated=timeouts, final_obs=obs + 2)
+    rows = buffer.contents()
+    assert rows.terminated.tolist() == [False, True, False, False]
+    assert rows.truncated.tolist() == [False, False, True, False]
+    assert (rows.discount.tolist(), rows.next_obs.tolist()) == ([0.5, 0, 0.5, 0.5], [1, 2, 2, 1])
+
+
+def test_dict_observations_keep_their_entries_and_dtypes():
+    def observe(value):
+        pixels = torch.full((2, 4, 4), value, dtype=torch.uint8)
+        return {"policy": np.full((2, 3), value, "f4"), "critic": {"camera": pixels}}
+
+    buffer, zeros = rc.ReplayBuffer(8, num_envs=2), torch.zeros(2)
+    recorder = Recorder(buffer)
+    recorder.reset(observe(1))
+    options = {"terminated": zeros, "truncated": [0, 1], "final_obs": observe(3)}
+    recorder.record(zeros, zeros, observe(2), **options, td_error=[5, 6], extras={"cost": [7, 8]})
+    rows = buffer.contents()
+    assert rows.obs["critic"]["camera"].dtype == torch.uint8
+    assert rows.next_obs["critic"]["camera"][:, 0, 0].tolist() == [2, 3]
+    assert rows.next_obs["policy"].tolist() == [[2] * 3, [3] * 3]
+    assert (rows.extras["cost"].tolist(), buffer.priorities(rows.key).tolist()) == ([7, 8], [5, 6])
+
+
+def test_masks_and_partial_resets_leave_other_envs_returns_open():
+    buffer, ones = rc.ReplayBuffer(30, num_envs=3, n_step=2, gamma=GAMMA), torch.ones(3)
+    recorder = Recorder(buffer)
+    recorder.reset(0 * ones)
+    recorder.record(ones, ones, ones, terminated=0 * ones, truncated=None)
+    recorder.reset([50.0, 1.0, 1.0], mask=[True, False, False])
+    recorder.record(ones, ones, [51.0, 1, 2], done=[0, 1, 0], truncated=[0, 1, 0], mask=[1, 0, 1])
+    assert rows_of(buffer) == [(0, 1, 1, 0.5), (0, 1.5, 2, 0.25)]
+    recorder.record(ones, ones, [52.0, 2, 3], terminated=0 * ones, truncated=None)
+    assert rows_of(buffer)[1:3] == [(50, 1.5, 52, 0.25), (0, 1.5, 2, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"done": [0, 0]}, "both given"),
+        ({"terminated": None}, "both missing"),
+        ({"obs": torch.ones(2, 4)}, r"obs has shape \[2, 4\]"),
+        ({"final_obs": torch.ones(1, 3)}, r"final_obs has shape \[1, 3\]"),
+        ({"truncated": [0, 0.5]}, "truncated holds 0.5"),
+        ({"reward": torch.ones(3)}, r"reward has shape \[3\]"),
+    ],
+)
+def test_a_refused_step_can_be_recorded_again(wrong, message):
+    buffer = rc.ReplayBuffer(8, num_envs=2)
+    recorder, obs = Recorder(buffer), torch.zeros(2, 3)
+    step = {"action": obs, "reward": [1, 1], "obs": obs + 1, "terminated": [0, 0]}
+    step["truncated"] = [0, 0]
+    with pytest.raises(RuntimeError, match=r"Call reset\(obs\)"):
+        recorder.record(**step)
+    with pytest.raises(ValueError, match=r"obs has shape \[3, 2\]"):
+        recorder.reset(obs.T)
+    recorder.reset(obs)
+    with pytest.raises((TypeError, ValueError), match=message):
+        recorder.record(**step | wrong)
+    recorder.record(**step)
+    assert torch.equal(buffer.contents().obs, obs)
+
+
+@pytest.mark.parametrize(
+    ("remedy", "waits"), [("none", True), ("ring", False), ("compact on schedule", False)]
+)
+def test_where_a_wait_remains_without_final_observations(backend, remedy, waits):
+    if backend.name != "triton":
+        pytest.skip("the watch is for Triton's path")
+    from tests.kernels.test_triton import watched
+
+    retention = rc.KeepNewest() if remedy == "ring" else rc.KeepTop(0.5, 0)
+    buffer = backend.buffer(12, num_envs=2, n_step=2, retention=retention)
+    sim, recorder = Counters(2, backend.device), Recorder(buffer)
+    recorder.reset(sim.obs)
+
+    def steps():
+        for _ in range(2):
+            record(recorder, sim, finals=False)
+        if remedy == "compact on schedule":
+            buffer.compact(6)
+
+    steps()
+    steps()
+    with watched(backend._replace(device="cpu") if waits else backend) as watch:
+        steps()
+        steps()
+    assert ("aten._local_scalar_dense.default" in watch.faults) if waits else not watch.faults
+    assert remedy == "ring" or "_move" in watch.launches
+
+
+@pytest.mark.parametrize("finals", [True, False])
+def test_recording_compiles_whole(finals):
+    torch.compiler.reset()
+    buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4)
+    recorder = Recorder(buffer)
+    recorder.reset(sim.obs)
+    compiled = torch.compile(record, fullgraph=True, backend="aot_eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(20):
+            sim.step()
+            compiled(recorder, sim, finals)
+    recorder.reset(sim.obs)
+    assert rows_of(buffer) == list(sim.rows(3, finals))
+
+
+def test_recording_replays_from_a_cuda_graph(backend):
+    if backend != ("triton", "cuda"):
+        pytest.skip("needs a GPU")
+    buffer, sim = backend.buffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4, "cuda")
+    recorder, graph = Recorder(buffer), torch.cuda.CUDAGraph()
+    recorder.reset(sim.obs)
+    sim.step()
+    record(recorder, sim, finals=False)
+    with torch.cuda.graph(graph):
+        record(recorder, sim, finals=False)
+    buffer.reserve(20)
+    for _ in range(20):
+        sim.step()
+        graph.replay()
+    recorder.reset(sim.obs)
+    assert rows_of(buffer) == list(sim.rows(3, finals=False))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_brax_rows_follow_its_physics_when_its_arrays_are_donated(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    jax, brax = pytest.importorskip("jax"), pytest.importorskip("brax.envs")
+    envs, steps, gamma = 8, 45, 0.9
+    env = brax.create("inverted_pendulum", episode_length=10, batch_size=envs, backend="spring")
+    step = jax.jit(env.step, donate_argnums=0)
+    state = jax.tree.map(jax.numpy.array, jax.jit(env.reset)(jax.random.key(0)))
+
+    buffers = [rc.ReplayBuffer(1000, num_envs=envs, n_step=n, gamma=gamma) for n in (1, 3)]
+    recorders, trace = [Recorder(buffer) for buffer in buffers], []
+    for recorder in recorders:
+        recorder.reset(state.obs)
+    for key in jax.random.split(jax.random.key(1), steps):
+        action = jax.random.uniform(key, (envs, 1), minval=-1, maxval=1)
+        before, state = np.array(state.obs), step(state, action)
+        timeout = state.info["truncation"]
+        for recorder in recorders:
+            recorder.record(action, state.reward, state.obs, done=state.done, truncated=timeout)
+        trace.append([np.array(a) for a in (before, action, state.obs, state.done, timeout)])
+    obs, action, after, done, timeout = (np.stack(a, 1) for a in zip(*trace, strict=True))
+    done, timeout = done > 0, timeout > 0
+    assert min(timeout.sum(), (done & ~timeout).sum()) >= 5
+
+    for recorder, buffer in zip(recorders, buffers, strict=True):
+        recorder.reset(state.obs)
+        rows, ends, spans = buffer.contents(), [], []
+        assert np.array_equal(rows.obs, obs[~timeout])
+        assert np.array_equal(rows.action, action[~timeout])
+        for e, first in np.argwhere(~timeout):
+            last, limit = first, min(first + buffer.n_step, steps) - 1
+            while last < limit and not done[e, last] and not timeout[e, last + 1]:
+                last += 1
+            ends.append((e, last))
+            spans.append(last - first + 1)
+        ends, spans = tuple(np.transpose(ends)), np.array(spans)
+        fell = done[ends]
+        assert np.array_equal(rows.terminated, fell)
+        assert np.array_equal(rows.next_obs[~fell], after[ends][~fell])
+        assert np.allclose(rows.discount, np.where(fell, 0, gamma**spans))
+        assert np.allclose(rows.reward, (1 - gamma**spans) / (1 - gamma))  # 1 for each step
