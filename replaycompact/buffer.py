@@ -16,6 +16,9 @@ from .checkpoint import archive, buffers, dicts
 from .checkpoint.atomic import PathLike, replacing
 from .checkpoint.buffers import Parts
 from .checkpoint.settings import Choices
+from .frames.options import SharedFrames
+from .frames.stage import first_stage
+from .frames.store import FrameStore
 from .kernels.state import Write, zeros
 from .nstep import Folder
 from .priority import Priority, Proportional
@@ -46,6 +49,7 @@ class ReplayBuffer:
         gamma: The discount for one step.
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`. `"obs"`
             covers `next_obs` too, and `"obs.camera"` names one entry.
+        frames: Store each frame of stacked observations once, as `SharedFrames(stack=4)`.
         seed: For draws and `KeepRandom`. By default it comes from torch's global generator.
         backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
     """
@@ -62,6 +66,7 @@ class ReplayBuffer:
         n_step: int = 1,
         gamma: float = 0.99,
         storage_dtypes: Mapping[str, torch.dtype] | None = None,
+        frames: SharedFrames | None = None,
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
@@ -70,12 +75,16 @@ class ReplayBuffer:
         narrowed = transitions.check_storage_dtypes(storage_dtypes)
         priority = Proportional() if priority is None else priority
         retention = default_retention() if retention is None else retention
-        store = RowStore(capacity, num_envs, device, priority, retention, seed, backend)
+        rows = capacity, num_envs, device, priority, retention, seed, backend
+        store = (
+            RowStore(*rows) if frames is None else FrameStore(*rows, frames=frames, n_step=n_step)
+        )
         store.slack = n_step - 1
         self._install(Parts(store, None, n_step, gamma, narrowed, sample_device, fixed=False))
 
     def _install(self, parts: Parts) -> None:
         self._store, self._folder, self._fixed = parts.store, parts.folder, parts.fixed
+        self._stage = first_stage(parts.store, parts.folder)
         self._n_step, self._gamma = parts.n_step, parts.gamma
         self._storage_dtypes = parts.storage_dtypes
         self.sample_device = parts.sample_device
@@ -135,10 +144,10 @@ class ReplayBuffer:
             return compiled.write(self._handle, "add", dict(values, td_error=td_error, mask=mask))
         with self._store.lock:
             write = self._checked(values, td_error, mask, None)
-            if self._folder is None:
+            if self._stage is None:
                 self._store.write(write)
             else:
-                self._folder.add(write)
+                self._stage.add(write)
 
     def extend(
         self,
@@ -177,10 +186,10 @@ class ReplayBuffer:
             values["truncated"] = self._untruncated[:, None].expand(-1, steps)
         with self._store.lock:
             write = self._checked(values, td_error, mask, steps)
-            if self._folder is None:
+            if self._stage is None:
                 self._store.extend(write)
             else:
-                self._folder.extend(write)
+                self._stage.extend(write)
 
     def _checked(
         self, values: dict[str, Any], td_error: Any, mask: Any, steps: int | None
@@ -188,7 +197,7 @@ class ReplayBuffer:
         """The arguments as the kernels take them. The first that pass fix the layout."""
         store, device = self._store, self._store.device
         lead = (store.envs,) if steps is None else (store.envs, steps)
-        if (layout := store.layout) is None:
+        if (layout := store.layout and store.layout.served) is None:
             layout = transitions.layout_of(values, len(lead), self._storage_dtypes)
         elif not self._fixed:
             layout = declared.with_extras(layout, values["extras"], len(lead), self._storage_dtypes)
@@ -199,7 +208,7 @@ class ReplayBuffer:
             mask = inputs.numbers("mask", mask, lead, torch.bool, device)
         if not self._fixed:
             store.refuse_capture("The first add allocates the rows", "Add a step")
-            if store.layout is None or store.layout.fields != layout.fields:
+            if store.layout is None or store.layout.served.fields != layout.fields:
                 self._define(layout)
             self._fixed = True
         if self._folder is not None:
@@ -210,6 +219,7 @@ class ReplayBuffer:
 
     def _define(self, layout: Layout) -> None:
         store, n, old = self._store, self._n_step, self._store.layout
+        layout = store.packed(layout)
         folder = Folder(store, layout, n, self._gamma) if n > 1 else None
         # Rows declared without extras are still empty, and both sets may not fit at once.
         store.state.add_rows((), 0)
@@ -219,7 +229,7 @@ class ReplayBuffer:
             if old is not None:
                 store.state.add_rows(old.places, old.row_bytes)
             raise
-        self._folder = folder
+        self._folder, self._stage = folder, first_stage(store, folder)
 
     def end_episodes(self, mask: Any = None) -> None:
         """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
@@ -247,9 +257,10 @@ class ReplayBuffer:
         """
         store, served = self._store, self._sample_device
         if is_dynamo_compiling():
-            return compiled.sample(self._handle, store.layout, batch_size, beta, out, served)
+            known = None if store.layout is None else store.layout.served
+            return compiled.sample(self._handle, known, batch_size, beta, out, served)
         size = checks.integer("batch_size", batch_size, 1, 2**30)
-        layout, device = store.require_rows(), store.device
+        layout, device = store.require_rows().served, store.device
         targets = None if out is None else transitions.targets_in(out, layout, size, served)
         direct = targets is not None and served == device and not layout.narrowed
         if targets is not None and direct:
@@ -308,7 +319,7 @@ class ReplayBuffer:
         with self._store.lock:
             for batch in self._read(None):
                 return batch
-        layout = self._store.layout or transitions.UNKNOWN
+        layout = (self._store.layout or transitions.UNKNOWN).served
         key = torch.empty(0, dtype=torch.int64, device=self.device)
         columns = layout.empty(0, self.device)
         return transitions.batch_of(layout, columns, key.float(), key, self._sample_device)
@@ -321,7 +332,8 @@ class ReplayBuffer:
         for columns, key in self._store.read(size):
             assert self._store.layout is not None
             weight = torch.ones_like(key, dtype=torch.float32)
-            yield transitions.batch_of(self._store.layout, columns, weight, key, self.sample_device)
+            layout = self._store.layout.served
+            yield transitions.batch_of(layout, columns, weight, key, self.sample_device)
 
     def stats(self) -> dict[str, float]:
         """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
@@ -398,7 +410,7 @@ class ReplayBuffer:
 
     def _attached(self) -> dict[str, Any]:
         """The attributes that a subclass or a user has added."""
-        own = {f"_{name}" for name in (*Parts._fields, "untruncated", "handle")}
+        own = {f"_{name}" for name in (*Parts._fields, "stage", "untruncated", "handle")}
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __len__(self) -> int:
@@ -408,14 +420,15 @@ class ReplayBuffer:
         layout = self._store.layout
         fields = ", ".join(
             f"{c.name}: {str(c.stored).removeprefix('torch.')}{list(c.shape)}"
-            for c in (layout.columns if layout else ())
+            for c in (layout.served.columns if layout else ())
             if not c.scalar
         )
+        frames = "" if self.frames is None else f"frames={self.frames}, "
         return (
             f"ReplayBuffer({len(self):,} of {self.capacity:,} rows, {self.nbytes / 1e6:,.1f} MB, "
             f"num_envs={self.num_envs}, device='{self.device}', backend={self.backend!r}, "
             f"priority={self.priority}, retention={self.retention}, n_step={self.n_step}, "
-            f"gamma={self.gamma}, fields={{{fields}}})"
+            f"gamma={self.gamma}, {frames}fields={{{fields}}})"
         )
 
     @property
@@ -440,7 +453,7 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """All the memory held: rows, bookkeeping and scratch. Rows count from the first `add`."""
-        return self._store.state.nbytes + (self._folder.nbytes if self._folder else 0)
+        return self._store.state.nbytes + (self._stage.nbytes if self._stage else 0)
 
     @property
     def capacity(self) -> int:
@@ -465,6 +478,10 @@ class ReplayBuffer:
     @property
     def retention(self) -> Retention:
         return self._store.retention
+
+    @property
+    def frames(self) -> SharedFrames | None:
+        return self._store.frames if isinstance(self._store, FrameStore) else None
 
     @property
     def n_step(self) -> int:

@@ -53,12 +53,8 @@ class Folder:
         self._fold(Write(held, None, step.errors, step.order), reward.contiguous(), ends)
 
     def extend(self, write: Write) -> None:
-        for step in range(write.steps or 0):
-            errors, mask = (
-                None if values is None else values[:, step].contiguous()
-                for values in (write.errors, write.order)
-            )
-            self.add(Write([source[:, step] for source in write.sources], None, errors, mask))
+        for step in write.one_by_one():
+            self.add(step)
 
     def end_episodes(self, mask: Tensor | None) -> None:
         """Finish the waiting rows of these lanes, as if their last step had been truncated."""

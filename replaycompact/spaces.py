@@ -1,8 +1,13 @@
 """A buffer whose fields come from Gymnasium spaces. Importing this module imports Gymnasium."""
 
+# ruff: noqa: E402
 from __future__ import annotations
 
 from typing import Any
+
+from . import extras
+
+extras.require("gymnasium", "gymnasium")
 
 import gymnasium
 import numpy as np

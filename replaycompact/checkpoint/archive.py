@@ -27,7 +27,6 @@ from .snapshot import (
     damaged,
     dtype_name,
     dtype_named,
-    header,
     parsing,
     whole,
 )
@@ -50,7 +49,7 @@ def write(file: BinaryIO, snapshot: Snapshot) -> None:
         name: {"dtype": dtype_name(array.dtype), "shape": array.shape}
         for name, array in snapshot.arrays.items()
     }
-    manifest = header() | {"settings": snapshot.settings, "arrays": listed}
+    manifest = snapshot.header() | {"settings": snapshot.settings, "arrays": listed}
     total = sum(array.nbytes for array in snapshot.arrays.values())
     with zipfile.ZipFile(file, "w") as archive, _progress("Saving", total) as progress:
         archive.writestr(MANIFEST, json.dumps(manifest, indent=1))

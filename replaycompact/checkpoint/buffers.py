@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from .. import checks, declared, devices, transitions
+from ..frames.store import FrameStore
 from ..kernels.state import Pending
 from ..nstep import Folder
 from ..store.rows import RowStore
-from . import audit, dicts, settings, stores
+from . import audit, dicts, frames, settings, stores
 from .settings import Choices
 from .snapshot import Array, Snapshot, dtype_name, dtype_named, parsing, whole
 
@@ -43,6 +44,8 @@ def capture(parts: Parts) -> Snapshot:
     }
     if parts.folder is not None:
         snapshot.arrays |= {n: Array.of(t) for n, t in _waiting(parts.folder.pending).items()}
+    if isinstance(parts.store, FrameStore):
+        frames.capture(parts.store, snapshot)
     return snapshot
 
 
@@ -61,32 +64,48 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
         elsewhere, fixed = saved["sample_device"], bool(saved["fixed"])
         bound, exact = saved.get("fill_bound", (0, False))
         bound = whole("fill_bound", bound, 0)
-        _check_fields(snapshot.settings["store"]["layout"], narrowed, fixed)
+        shared = "frames" in snapshot.settings
+        layout = snapshot.settings["frames" if shared else "store"]["layout"]
+        _check_fields(layout, narrowed, fixed)
+        envs = whole("num_envs", snapshot.settings["store"]["num_envs"], 1)
     served = None
     if choices.sample_device is not None:
         served = devices.resolve("sample_device", choices.sample_device)
     elif choices.device is None and elsewhere is not None:
         served = settings.saved_device(origin, "sample_device", str(elsewhere))
 
-    store, folder = stores.restore(snapshot, choices), None
-    store.slack = n - 1
+    if n > 1 and layout is not None:
+        # The arrays bear out n_step before anything is allocated by it.
+        snapshot.stream("pending.rewards", torch.float32, (envs, n))
+    store = (
+        frames.restore_rows(snapshot, choices, n) if shared else stores.restore(snapshot, choices)
+    )
+    store.slack, folder = n - 1, None
     snapshot.require(fixed or not store.state.counts.any(), "it has rows, but no fixed fields")
     if store.layout is not None and n > 1:
-        # The arrays bear out n_step before anything is allocated by it.
-        snapshot.stream("pending.rewards", torch.float32, (store.envs, n))
         folder = Folder(store, store.layout, n, gamma)
         for name, tensor in _waiting(folder.pending).items():
             tensor.copy_(snapshot.fill(name, tensor.contiguous()))
         audit.cursors(snapshot, folder.pending)
         filled = int((store.state.lengths + folder.pending.counts).max())
         store.bound, store.exact = max(bound, filled), bool(exact)
+    if isinstance(store, FrameStore):
+        store.pending = folder.pending if folder else None
+        frames.restore_pool(snapshot, store)
     return Parts(store, folder, n, gamma, narrowed, served, fixed)
 
 
 def restore_into(parts: Parts, state: Mapping[str, Any]) -> Parts:
     """The saved parts, around the same store object. Hold its lock until they are installed."""
     choices = stores.choices_of(parts.store)._replace(sample_device=parts.sample_device)
-    fresh = restore(dicts.from_dict(state), choices)
+    snapshot = dicts.from_dict(state)
+    if (shared := "frames" in snapshot.settings) != isinstance(parts.store, FrameStore):
+        raise ValueError(
+            f"The state dict was saved with{'' if shared else 'out'} shared frames, and this "
+            f"buffer was made with{'out' if shared else ''} them. Load it into a buffer that was "
+            "made as the saved one was."
+        )
+    fresh = restore(snapshot, choices)
     unsettled = () if parts.fixed and fresh.fixed else ("extras",)
     stores.check_alike(parts.store, fresh.store, ignore=unsettled)
     stores.take_over(parts.store, fresh.store)

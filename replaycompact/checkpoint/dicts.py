@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.state import zeros
-from .snapshot import Array, Snapshot, Stream, check_header, header, parsing
+from .snapshot import Array, Snapshot, Stream, check_header, parsing
 
 
 def to_dict(snapshot: Snapshot) -> dict[str, Any]:
     # JSON turns subclasses of str and int, such as NumPy's among a field's keys, into plain ones.
     settings = json.loads(json.dumps(snapshot.settings))
     arrays = {name: _gathered(array) for name, array in snapshot.arrays.items()}
-    return header() | {"settings": settings, "arrays": arrays}
+    return snapshot.header() | {"settings": settings, "arrays": arrays}
 
 
 def _gathered(array: Array) -> Tensor:

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FORMAT, VERSION = "replaycompact", 1
+# A file has the lowest version that describes it. A reader of version 1 would take the cells of
+# shared frames for observations.
+FORMAT, FRAMES_VERSION, VERSION = "replaycompact", 2, 2
 # Small enough to stay in cache from one pass over a part to the next.
 PART_BYTES = 1 << 22
 
@@ -58,6 +60,10 @@ class Snapshot:
     settings: dict[str, Any]
     arrays: dict[str, Array]
     origin: str = "The copy"  # how an error begins
+    version: int = 1  # to write it as
+
+    def header(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": self.version}
 
     def stream(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Stream:
         self.require(name in self.arrays, f"the array {name!r} is missing")
@@ -75,10 +81,6 @@ class Snapshot:
     def require(self, holds: Tensor | bool, cause: str) -> None:
         if not (holds.all() if isinstance(holds, Tensor) else holds):
             raise damaged(self.origin, cause)
-
-
-def header() -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION}
 
 
 def check_header(origin: str, found: Any, remedy: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -80,8 +80,19 @@ def capture(store: RowStore) -> Snapshot:
     return Snapshot({"store": described}, arrays)
 
 
-def restore(snapshot: Snapshot, choices: Choices) -> RowStore:
-    store = _empty(snapshot, choices)
+def restore(
+    snapshot: Snapshot,
+    choices: Choices,
+    *,
+    make: Callable[..., RowStore] = RowStore,
+    layout: Layout | None = None,
+) -> RowStore:
+    """A subclass gives its constructor, and its own form of the saved layout."""
+    if make is RowStore and "frames" in snapshot.settings:
+        raise ValueError(
+            f"{snapshot.origin} holds a ReplayBuffer with shared frames. Load it as a ReplayBuffer."
+        )
+    store = _empty(snapshot, choices, make, layout)
     state = store.state
     for name in _SMALL:
         snapshot.fill(name, getattr(state, name))
@@ -98,7 +109,9 @@ def restore(snapshot: Snapshot, choices: Choices) -> RowStore:
     return store
 
 
-def _empty(snapshot: Snapshot, choices: Choices) -> RowStore:
+def _empty(
+    snapshot: Snapshot, choices: Choices, make: Callable[..., RowStore], layout: Layout | None
+) -> RowStore:
     """A store with the saved settings and no rows."""
     origin = snapshot.origin
     with parsing(origin):
@@ -109,7 +122,8 @@ def _empty(snapshot: Snapshot, choices: Choices) -> RowStore:
             raise ValueError(f"capacity is {capacity}, for {envs} envs")
         priority = settings.priority_from(saved["priority"])
         policy, ring = settings.retention_from(saved["retention"]), bool(saved["ring"])
-        layout = None if saved["layout"] is None else settings.layout_from(saved["layout"])
+        if layout is None and saved["layout"] is not None:
+            layout = settings.layout_from(saved["layout"])
         compactions = whole("compactions", saved["compactions"], 0)
         seconds = checks.real("compaction_seconds", saved["compaction_seconds"], 0)
         saved_device, saved_backend = str(saved["device"]), saved["backend"]
@@ -135,7 +149,7 @@ def _empty(snapshot: Snapshot, choices: Choices) -> RowStore:
                     "cannot run here. Pass device='cpu', which brings its own back end."
                 ) from error
     # Any seed but None, which would draw from the caller's global generator.
-    store = RowStore(capacity, envs, device, priority, retention, 0, backend)
+    store = make(capacity, envs, device, priority, retention, 0, backend)
     if store.state.ring != ring:
         snapshot.require(retention is not policy, f"ring is {ring}, with {policy}")
         raise ValueError(
@@ -170,7 +184,7 @@ def check_alike(store: RowStore, saved: RowStore, *, ignore: Collection[str] = (
 
 
 def _forms(layout: Layout, ignore: Collection[str]) -> dict[str, str]:
-    fields = [field for name, field in layout.fields.items() if name not in ignore]
+    fields = [field for name, field in layout.served.fields.items() if name not in ignore]
     return {c.name: f"{c.dtype} {list(c.shape)}" for field in fields for c in field.columns}
 
 

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from .pool import Part, Pool, Stacks
 from .spans import Plan, Scores, Span
 from .state import Pending, State, Write
 from .workspace import Workspace
@@ -63,6 +64,16 @@ class Backend(Protocol):
 
     def settle(self, state: State) -> None:
         """Clear what lies outside each lane's length, then rebuild the key index and the tree."""
+
+    def share(self, pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) -> None:
+        """Set `pool.latest` to the cells of a step, given as each part's `obs` and `next_obs`.
+
+        A frame takes the cell of the first of its guesses with the same bytes, or else a free one.
+        Every lane of the bool `mask` must have `2 * stack` free.
+        """
+
+    def assemble(self, pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:
+        """Fill one or two contiguous `outs` with stacks, from int32 `cells[outs, rows, stack]`."""
 
 
 @cache

@@ -7,7 +7,7 @@ A row's *position* is `slot * envs + env`, so one step of all envs is contiguous
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -159,6 +159,16 @@ class Write(NamedTuple):
         """A source's bytes from env to env and from step to step."""
         strides, unit = source.stride(), source.itemsize
         return strides[0] * unit, 0 if self.steps is None else strides[1] * unit
+
+    def one_by_one(self) -> Iterator[Write]:
+        """Each step of a write whose `order` is a mask."""
+        for step in range(self.steps or 0):
+            errors, mask = (
+                None if values is None else values[:, step].contiguous()
+                for values in (self.errors, self.order)
+            )
+            sources = [source[:, step] for source in self.sources]
+            yield Write(sources, None, errors, mask, None, self.gate, self.value)
 
 
 # The error of a waiting row that came without one: a NaN that no arithmetic produces, which

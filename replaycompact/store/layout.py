@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,10 +50,14 @@ class Field(NamedTuple):
 
 
 class Layout:
-    """The fields of a row, in order, and where each column's bytes lie in it."""
+    """The fields of a row, in order, and where each column's bytes lie in it.
 
-    def __init__(self, fields: Mapping[str, Field]) -> None:
-        self.fields = dict(fields)
+    `strided` names the columns whose sources go to a stage that takes any strides.
+    """
+
+    def __init__(self, fields: Mapping[str, Field], *, strided: Collection[str] = ()) -> None:
+        self.fields, self.strided = dict(fields), strided
+        self.served = self  # as callers write and read the rows, if a subclass holds them otherwise
         self.columns = [column for field in fields.values() for column in field.columns]
         self.narrowed = any(column.stored != column.dtype for column in self.columns)
         # The most aligned columns go first, so that none needs padding before it.
@@ -72,10 +76,10 @@ class Layout:
         for name, value in values.items():
             spec, columns = self.fields[name]
             if spec is None:
-                sources.append(_conform(columns[0], value, lead, device))
+                sources.append(self._conform(columns[0], value, lead, device))
             elif columns or value is not None:
                 for column, leaf in zip(columns, nest.flatten(spec, name, value), strict=True):
-                    sources.append(_conform(column, leaf, lead, device))
+                    sources.append(self._conform(column, leaf, lead, device))
         return sources
 
     def empty(self, count: int, device: torch.device) -> list[Tensor]:
@@ -95,17 +99,18 @@ class Layout:
             for name, (spec, _) in self.fields.items()
         }
 
-
-def _conform(column: Column, value: Any, lead: tuple[int, ...], device: torch.device) -> Tensor:
-    name, dtype, stored, shape, scalar = column
-    tensor = as_tensor(name, value)
-    if tensor.shape != lead + shape:
-        tensor = shaped(name, tensor, lead, None if scalar else shape)
-    if tensor.dtype is not stored or dtype is not stored:
-        tensor = cast(name, cast(name, tensor, dtype), stored)
-    if tensor.device != device:
-        tensor = moved(tensor, device)
-    # Kernels follow the strides of the leading axes, so only a scattered row needs a copy.
-    if tensor.is_contiguous() or (tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()):
-        return tensor
-    return tensor.contiguous()
+    def _conform(
+        self, column: Column, value: Any, lead: tuple[int, ...], device: torch.device
+    ) -> Tensor:
+        name, dtype, stored, shape, scalar = column
+        tensor = as_tensor(name, value)
+        if tensor.shape != lead + shape:
+            tensor = shaped(name, tensor, lead, None if scalar else shape)
+        if tensor.dtype is not stored or dtype is not stored:
+            tensor = cast(name, cast(name, tensor, dtype), stored)
+        if tensor.device != device:
+            tensor = moved(tensor, device)
+        # Kernels follow the strides of the leading axes, so only a scattered row needs a copy.
+        if tensor.is_contiguous() or (tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()):
+            return tensor
+        return tensor if name in self.strided else tensor.contiguous()

@@ -26,7 +26,7 @@ def resize(store: RowStore, capacity: int) -> None:
         for source, target in _routes(store, new, longest):
             _copy(store.state, new, source, target)
         store.kernels.settle(new)
-        store.adopt(new, min(store.bound, longest + store.slack), exact=store.exact)
+        store.move_in(new, min(store.bound, longest + store.slack))
     if store.device.type == "cuda":
         torch.cuda.empty_cache()
 
@@ -44,7 +44,7 @@ def _routes(store: RowStore, new: State, longest: int) -> Iterator[tuple[Tensor,
             slot = slot + new.counts[:, None] - longest
         yield slot % old.slots, slot % new.slots
     if store.layout and not old.ring and int(old.lengths.max()) > new.slots:
-        by = evict.scores_of(old, store.layout, store.retention)
+        by = store.scores(old)
         recent = evict.slots_for(store.retention.recent, new.slots)
         try:
             plan = evict.plan_for(store.kernels, old, by, new.slots, recent)

@@ -97,6 +97,14 @@ class RowStore:
         self.reserved, self._captured = 0, False
         self._counters = state.counters.numpy() if self.device.type == "cpu" else None
 
+    def move_in(self, state: State, bound: int) -> None:
+        """Take the settled memory that `resize` has filled."""
+        self.adopt(state, bound, exact=self.exact)
+
+    def packed(self, layout: Layout) -> Layout:
+        """What to `define`, for rows that are written and served as `layout`."""
+        return layout
+
     def define(self, layout: Layout) -> None:
         memory.require(self.state.capacity, layout.row_bytes, self.device)
         self.state.add_rows(layout.places, layout.row_bytes)
@@ -257,7 +265,7 @@ class RowStore:
                 return
             with self.stopwatch.running():
                 moves = keep > 0 and not state.ring
-                by = evict.scores_of(state, self.layout, self.retention) if moves else 0
+                by = self.scores(state) if moves else 0
                 recent = evict.slots_for(self.retention.recent, state.slots)
                 known = self.exact, self._has_rows and keep > 0
                 self.exact = self._has_rows = False  # if it raises, it may or may not have happened
@@ -265,6 +273,11 @@ class RowStore:
             self.bound = min(self.bound, keep + self.slack + self.reserved)
             self.exact, self._has_rows = known
             self.compactions += 1
+
+    def scores(self, state: State) -> int | Tensor:
+        """What a compaction ranks these rows by, in the form that `Backend.rank` takes."""
+        assert self.layout is not None
+        return evict.scores_of(state, self.layout, self.retention)
 
     def require_rows(self) -> Layout:
         if not self._has_rows:
@@ -314,16 +327,24 @@ class RowStore:
         keys = keys[keys >= 0]
         for part in keys.split(size or len(keys)) if len(keys) else ():
             with self.lock:
-                assert self.layout is not None
                 positions = self.kernels.find(self.state, part)
                 found = positions >= 0
-                positions, rows = positions[found], self.state.rows.view(-1, self.state.row_bytes)
-                columns = self.layout.empty(len(positions), self.device)
-                for column, (offset, width) in zip(columns, self.layout.places, strict=True):
-                    raw = column.view(-1).view(torch.uint8).view(-1, width)
-                    torch.index_select(rows[:, offset : offset + width], 0, positions, out=raw)
-            if len(positions):
-                yield columns, part[found]
+                columns = self.rows_at(positions[found])
+            if len(keys := part[found]):
+                yield columns, keys
+
+    def rows_at(self, positions: Tensor) -> list[Tensor]:
+        assert self.layout is not None
+        rows = self.state.rows.view(-1, self.state.row_bytes)
+        columns = self.layout.empty(len(positions), self.device)
+        for column, (offset, width) in zip(columns, self.layout.places, strict=True):
+            raw = column.view(-1).view(torch.uint8).view(-1, width)
+            torch.index_select(rows[:, offset : offset + width], 0, positions, out=raw)
+        return columns
+
+    def more_stats(self) -> dict[str, float]:
+        """What a subclass adds to `stats`."""
+        return {}
 
     def check_counters(self) -> None:
         """Report what the kernels could only count. On a GPU, this waits."""

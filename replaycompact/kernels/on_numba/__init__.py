@@ -2,6 +2,7 @@
 
 from .evict import rank, settle
 from .fold import fold
+from .frames import assemble, share
 from .move import move
 from .sample import sample
 from .select import select
@@ -9,4 +10,17 @@ from .tree import fans
 from .update import find, update
 from .write import write
 
-__all__ = ["fans", "find", "fold", "move", "rank", "sample", "select", "settle", "update", "write"]
+__all__ = [
+    "assemble",
+    "fans",
+    "find",
+    "fold",
+    "move",
+    "rank",
+    "sample",
+    "select",
+    "settle",
+    "share",
+    "update",
+    "write",
+]

@@ -3,9 +3,23 @@
 from .compact import move, select
 from .evict import rank, settle
 from .fold import fold
+from .frames import assemble, share
 from .sample import sample
 from .tree import fans
 from .update import find, update
 from .write import write
 
-__all__ = ["fans", "find", "fold", "move", "rank", "sample", "select", "settle", "update", "write"]
+__all__ = [
+    "assemble",
+    "fans",
+    "find",
+    "fold",
+    "move",
+    "rank",
+    "sample",
+    "select",
+    "settle",
+    "share",
+    "update",
+    "write",
+]

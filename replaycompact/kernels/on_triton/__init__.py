@@ -9,10 +9,24 @@
 from ..on_torch import fans
 from .evict import rank, settle
 from .fold import fold
+from .frames import assemble, share
 from .move import move
 from .sample import sample
 from .select import select
 from .update import find, update
 from .write import write
 
-__all__ = ["fans", "find", "fold", "move", "rank", "sample", "select", "settle", "update", "write"]
+__all__ = [
+    "assemble",
+    "fans",
+    "find",
+    "fold",
+    "move",
+    "rank",
+    "sample",
+    "select",
+    "settle",
+    "share",
+    "update",
+    "write",
+]

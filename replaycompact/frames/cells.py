@@ -1,0 +1,70 @@
+"""Which cells are in use. Nothing counts references: a sweep looks at the rows afresh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.pool import Pool
+from ..kernels.state import State
+from .layout import SharedLayout
+
+
+class Users(NamedTuple):
+    """Everything that refers to a pool's cells."""
+
+    state: State
+    layout: SharedLayout
+    pinned: Sequence[Tensor]  # int32 `[envs, ...]`: the cells of steps that are not yet rows
+
+    def of_rows(self) -> Iterator[Tensor]:
+        """For each frame of a row, its int64 cell at every position, or 0 where there is no row."""
+        live = self.state.keys >= 0
+        for side in self.layout.cells(self.state):
+            for cells in side.unbind(1):
+                yield cells.long().mul_(live)
+
+    def of_steps(self) -> Tensor:
+        return torch.cat([cells.reshape(-1) for cells in self.pinned]).long()
+
+
+def in_use(pool: Pool, users: Users) -> Tensor:
+    """bool `[envs, cells]`: whether a row or a step refers to the cell."""
+    used = torch.zeros(len(pool.frames), dtype=torch.bool, device=pool.device)
+    used.index_fill_(0, users.of_steps(), True)
+    for cells in users.of_rows():
+        used.index_fill_(0, cells, True)
+    return used[1:].view(pool.envs, pool.cells)
+
+
+def free_all_but(pool: Pool, used: Tensor) -> None:
+    """List the other cells as free, so that the lowest is taken first."""
+    passed = (~used).cumsum(1)
+    room, number = passed[:, -1:], torch.arange(pool.cells, device=pool.device)
+    cells = torch.arange(1, len(pool.frames), dtype=torch.int32, device=pool.device)
+    # An interrupt must not leave a count that belongs to another list.
+    pool.room.zero_()
+    pool.free.scatter_(
+        1, torch.where(used, room + number - passed, room - passed), cells.view_as(used)
+    )
+    pool.room.copy_(room[:, 0])
+
+
+def rows_that_fit(pool: Pool, users: Users, places: Tensor, budget: int) -> Tensor:
+    """The most rows of each lane, taken in the order of `places`, that use `budget` cells at most.
+
+    `places` is `[envs, slots]`, and 0 for each lane's best row.
+    """
+    state = users.state
+    if budget >= pool.cells:
+        return state.lengths.clone()
+    by_position = torch.nn.functional.pad(places.T.reshape(-1).int(), (0, 1))
+    # The best row that needs each cell. The rows before the one that breaks the budget fit.
+    first = by_position.new_full((len(pool.frames),), state.slots)
+    for cells in users.of_rows():
+        first.scatter_reduce_(0, cells, by_position, "amin")
+    first.index_fill_(0, users.of_steps(), 0)
+    return first[1:].view(pool.envs, pool.cells).sort().values[:, budget].minimum(state.lengths)
