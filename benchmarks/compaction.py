@@ -1,4 +1,4 @@
-"""`compact_` against `topk` + `index_select` + copy back, and against a plain copy."""
+"""`compact_` against `topk` with `index_select` or `gather`, and against a plain copy."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def headline(report: Report) -> None:
     for mode in ours:
         ratio = times["topk"].median / times[mode].median
         report.figure(case, f"{mode}: speed-up over topk that allocates", ratio)
+        ratio = times["topk, gather"].median / times[mode].median
+        report.figure(case, f"{mode}: speed-up over topk with gather", ratio)
     floor = fastest(times, "copy")
     report.figure(
         case, "discard: time over a copy", discard / floor, "x", None if gpu else at_most(3)

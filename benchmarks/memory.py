@@ -15,6 +15,7 @@ def run(report: Report) -> None:
         "discard": partial(lanes.compact, "discard"),
         "tail": partial(lanes.compact, "tail"),
         "topk": partial(lanes.topk, preallocated=False),
+        "topk, gather": lanes.gather,
     }
     peaks = {}
     for name, work in works.items():
@@ -32,7 +33,7 @@ def run(report: Report) -> None:
     report.figure(case, "data", lanes.nbytes / 1e6, "MB")
     report.figure(case, "workspace, held between calls", lanes.workspace.nbytes / 1e6, "MB")
     for name, peak in peaks.items():
-        ours, share = name != "topk", 100 * peak / lanes.nbytes
+        ours, share = not name.startswith("topk"), 100 * peak / lanes.nbytes
         on_gpu, on_cpu = ours and report.on_gpu, ours and not report.on_gpu
         report.figure(case, f"{name}: extra peak", peak, "bytes", at_most(0) if on_gpu else None)
         report.figure(

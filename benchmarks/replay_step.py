@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import cycle
+
+import torch
 
 import replaycompact as rc
 
-from .harness import Contender, Report, at_least, race
-from .workloads.peers import ALPHA, BETA, EPS, SB3, Cpprb, PlainTorch, TorchRL
+from .harness import Contender, Report, Timing, at_least, race
+from .workloads.peers import ALPHA, BETA, EPS, PRIORITIZED, SB3, Peer, PlainTorch
 from .workloads.steps import Workload
 
-# Envs, batch, and the speed-up due over the faster prioritized peer on a CPU.
+# Envs, batch, and the speed-up due over the fastest prioritized peer on a CPU.
 _SIZES = [(1, 256, 3.0), (32, 256, 3.0), (4096, 8192, 2.5)]
 _SMALL_SIZES = [(1, 16, 3.0), (64, 32, 3.0)]
 
@@ -56,31 +60,43 @@ def run(report: Report) -> None:
             compare(report, Workload(rows, envs, batch, state, action, report.device), due)
 
 
-def compare(report: Report, work: Workload, due: float) -> None:
-    case = f"{work.envs} envs, batch {work.batch}, state {work.state}, action {work.action}"
-    rounds, calls = (2, 5) if report.small else (7, 400 if work.batch < 1000 else 20)
-    if report.on_gpu:
-        report.skip("cpprb, TorchRL and SB3", "they are compared on the CPU")
-        rounds, calls = 2 * rounds + 1, max(calls, 5 if report.small else 200)
-    kinds: list[type[Cpprb | TorchRL | SB3 | PlainTorch]]
-    kinds = [PlainTorch] if report.on_gpu else [Cpprb, TorchRL, SB3]
-    contenders = {
-        kind.__name__: Contender(kind(work).step, calls=calls)
+def peers_of(report: Report, work: Workload, kinds: Iterable[type[Peer]]) -> dict[str, Peer]:
+    """Those that are installed, full. All but plain torch keep rows and batches on the host."""
+    host = replace(work, device=torch.device("cpu"))
+    return {
+        kind.__name__: kind(work if kind is PlainTorch else host)
         for kind in kinds
         if report.installed(kind.module)
     }
 
+
+def step_times(
+    ours: Ours, peers: Mapping[str, Peer], *, rounds: int, calls: int
+) -> tuple[dict[str, Timing], bool]:
+    """Seconds a step, and whether our compactions were timed with the steps or added pro rata."""
+    contenders = {name: Contender(peer.step, calls=calls) for name, peer in peers.items()}
     # A turn of ours is one period, and so holds one compaction, unless that would take too long.
-    ours = Ours(work)
-    whole = ours.period <= 25 * calls
+    whole = ours.period <= max(25, 2 * rounds + 4) * calls
     contenders["ours"] = Contender(ours.step, calls=ours.period if whole else calls)
     before = ours.buffer.stats()["compactions"]
-    times = race(contenders, report.device, rounds=rounds)
+    times = race(contenders, ours.buffer.device, rounds=rounds)
     timed = ours.buffer.stats()["compactions"] - before
     if timed != (rounds + 1 if whole else 0):
-        raise RuntimeError(f"{timed} compactions fell in {rounds + 1} turns of {case}.")
+        raise RuntimeError(f"{timed} compactions fell in {rounds + 1} turns of {ours.buffer}.")
     if not whole:
         times["ours"] = times["ours"].plus(ours.compaction_seconds / ours.period)
+    return times, whole
+
+
+def compare(report: Report, work: Workload, due: float) -> None:
+    case = f"{work.envs} envs, batch {work.batch}, state {work.state}, action {work.action}"
+    rounds, calls = (2, 5) if report.small else (7, 400 if work.batch < 1000 else 20)
+    if report.on_gpu:
+        report.skip("the other libraries", "they are compared on the CPU")
+        rounds, calls = 2 * rounds + 1, max(calls, 5 if report.small else 200)
+    peers = peers_of(report, work, [PlainTorch] if report.on_gpu else [*PRIORITIZED, SB3])
+    ours = Ours(work)
+    times, whole = step_times(ours, peers, rounds=rounds, calls=calls)
 
     for name, timing in times.items():
         report.timing(case, name, timing)
@@ -88,10 +104,9 @@ def compare(report: Report, work: Workload, due: float) -> None:
     how = "timed with the steps" if whole else "added pro rata"
     report.figure(case, f"compactions, {how}, every", ours.period, "steps")
     speedups = {name: timing.median / times["ours"].median for name, timing in times.items()}
-    if prioritized := [name for name in ("Cpprb", "TorchRL") if name in speedups]:
-        least = min(speedups[name] for name in prioritized)
-        label = "speed-up over the faster peer" if prioritized[1:] else "speed-up over one peer"
-        report.figure(case, label, least, "x", at_least(due))
+    if prioritized := [speedups[kind.__name__] for kind in PRIORITIZED if kind.__name__ in peers]:
+        label = "speed-up over the fastest prioritized peer"
+        report.figure(case, label, min(prioritized), "x", at_least(due))
     if "SB3" in speedups:
         report.figure(case, "speed-up over SB3, uniform", speedups["SB3"], "x", at_least(1))
     if "PlainTorch" in speedups:

@@ -1,8 +1,8 @@
 """What the comparisons share: the timer, the memory probe and the format of results."""
 
-from .memory import peak_bytes
+from .memory import footprint, peak_bytes
 from .report import Figure, Report, Target, at_least, at_most
-from .timer import Contender, Timing, race
+from .timer import Contender, Timing, latencies, race
 
 __all__ = [
     "Contender",
@@ -12,6 +12,8 @@ __all__ = [
     "Timing",
     "at_least",
     "at_most",
+    "footprint",
+    "latencies",
     "peak_bytes",
     "race",
 ]

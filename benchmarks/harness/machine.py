@@ -12,7 +12,8 @@ from typing import Any
 import psutil
 import torch
 
-_PACKAGES = ("torch", "triton", "numba", "numpy", "cpprb", "torchrl", "stable_baselines3")
+_PEERS = ("cpprb", "torchrl", "stable_baselines3", "tianshou", "flashbax", "jax")
+_PACKAGES = ("torch", "triton", "numba", "numpy", *_PEERS)
 
 
 def describe(device: torch.device) -> dict[str, Any]:

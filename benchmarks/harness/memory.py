@@ -7,10 +7,13 @@ import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from .timer import synchronize
+
+_T = TypeVar("_T")
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
@@ -18,23 +21,46 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
 
     None where that cannot be measured: on a CPU, anywhere but Linux with glibc.
     """
+    if (before := _reset(device)) is None:
+        return None
+    work()
+    return max(_mark(device) - before, 0)
+
+
+def footprint(
+    build: Callable[[], _T], use: Callable[[_T], object], device: torch.device
+) -> int | None:
+    """The most memory that something holds while in use, without what building it took and freed.
+
+    None where `peak_bytes` is.
+    """
+    if (before := _reset(device)) is None:
+        return None
+    built = build()
+    _reset(device)
+    use(built)
+    return max(_mark(device) - before, 0)
+
+
+def _reset(device: torch.device) -> int | None:
+    """Lower the high-water mark to what is held now, and return that."""
     gc.collect()
     if device.type == "cuda":
         synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        synchronize(device)
-        return torch.cuda.max_memory_allocated(device) - before
+        return torch.cuda.memory_allocated(device)
     try:
         # Freed pages that malloc still held could be used again without raising the mark.
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
         return None
-    before = _status("VmRSS")
-    work()
-    return max(_status("VmHWM") - before, 0)
+    return _status("VmRSS")
+
+
+def _mark(device: torch.device) -> int:
+    synchronize(device)
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _status("VmHWM")
 
 
 def _status(name: str) -> int:

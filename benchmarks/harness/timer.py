@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -63,6 +64,23 @@ def race(
         for name in order:
             seconds[name].append(_turn(contenders[name], device))
     return {name: Timing(tuple(turns[warmup:])) for name, turns in seconds.items()}
+
+
+def latencies(
+    runs: Mapping[str, Callable[[], object]], device: torch.device, *, calls: int, rounds: int
+) -> dict[str, Timing]:
+    """The time of each single call in `rounds` turns of `calls`, after a turn of warm-up."""
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+
+    def timed(name: str) -> None:
+        start = time.perf_counter()
+        runs[name]()
+        synchronize(device)
+        seconds[name].append(time.perf_counter() - start)
+
+    contenders = {name: Contender(partial(timed, name), calls=calls) for name in runs}
+    race(contenders, device, rounds=rounds)
+    return {name: Timing(tuple(each[calls:])) for name, each in seconds.items()}
 
 
 def _turn(contender: Contender, device: torch.device) -> float:

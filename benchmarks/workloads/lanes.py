@@ -16,12 +16,19 @@ from ..harness import Contender
 
 
 class Lanes:
-    """The five classic float32 fields and their scores, `[envs, slots, ...]`, to be halved."""
+    """The five classic float32 fields and their scores, `[envs, slots, ...]`, to cut to `share`."""
 
     def __init__(
-        self, envs: int, slots: int, device: torch.device, *, state: int = 64, action: int = 16
+        self,
+        envs: int,
+        slots: int,
+        device: torch.device,
+        *,
+        state: int = 64,
+        action: int = 16,
+        share: float = 0.5,
     ) -> None:
-        self.envs, self.slots, self.keep, self.device = envs, slots, slots // 2, device
+        self.envs, self.slots, self.keep, self.device = envs, slots, int(slots * share), device
         self.label = f"{envs:,} x {slots:,} rows, state {state}, action {action}"
         shapes = [(state,), (action,), (), (state,), ()]
         # Nothing here reads a field's values, so only their pages have to be real.
@@ -53,6 +60,13 @@ class Lanes:
             kept = torch.index_select(array.flatten(0, 1), 0, rows, out=out)
             array[:, : self.keep] = kept.unflatten(0, (self.envs, self.keep))
 
+    def gather(self) -> None:
+        """The way it is most often written: `topk`, `gather`, and a copy back."""
+        best = self.scores.topk(self.keep, sorted=False).indices
+        for array in self.arrays:
+            index = best if array.ndim == 2 else best[..., None].expand(-1, -1, array.shape[2])
+            array[:, : self.keep] = array.gather(1, index)
+
     def ours(self, evicted: Literal["tail", "discard"]) -> Contender:
         return Contender(lambda: self.compact(evicted), self.refresh)
 
@@ -60,6 +74,7 @@ class Lanes:
         return {
             "topk": Contender(lambda: self.topk(preallocated=False), self.refresh),
             "topk, preallocated": Contender(lambda: self.topk(preallocated=True), self.refresh),
+            "topk, gather": Contender(self.gather, self.refresh),
         }
 
     def copies(self) -> dict[str, Contender]:

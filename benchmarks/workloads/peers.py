@@ -7,8 +7,9 @@ it returns. Peers import their library when built, so that a missing one can be 
 from __future__ import annotations
 
 import logging
+import os
 from itertools import cycle
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -19,8 +20,16 @@ from .steps import Step, Workload
 ALPHA, BETA, EPS = 0.6, 0.4, 1e-6
 
 
+class Peer(Protocol):
+    module: ClassVar[str]
+
+    def __init__(self, work: Workload) -> None: ...
+
+    def step(self) -> Any: ...
+
+
 class Cpprb:
-    module = "cpprb"
+    module: ClassVar[str] = "cpprb"
 
     def __init__(self, work: Workload) -> None:
         from cpprb import PrioritizedReplayBuffer
@@ -49,7 +58,7 @@ class Cpprb:
 class TorchRL:
     """Updates go by index, which is faster than writing errors into the sampled TensorDict."""
 
-    module = "torchrl"
+    module: ClassVar[str] = "torchrl"
 
     def __init__(self, work: Workload) -> None:
         from tensordict import TensorDict
@@ -76,10 +85,109 @@ class TorchRL:
         return batch
 
 
+class Tianshou:
+    """The vector buffer that its collector takes for several envs, and the plain one for one."""
+
+    module: ClassVar[str] = "tianshou"
+
+    def __init__(self, work: Workload) -> None:
+        from tianshou.data import Batch, PrioritizedReplayBuffer, PrioritizedVectorReplayBuffer
+
+        if work.envs == 1:
+            self.buffer = PrioritizedReplayBuffer(work.capacity, ALPHA, BETA)
+        else:
+            self.buffer = PrioritizedVectorReplayBuffer(
+                work.capacity, work.envs, alpha=ALPHA, beta=BETA
+            )
+        self._batch, self._envs = work.batch, np.arange(work.envs)
+        self._steps = cycle([Batch(self._arrays(step)) for step in work.steps()])
+        self._updates = cycle([errors.numpy() for errors in work.updates()])
+
+        # It has no bulk write, and a million adds take minutes. One lays the arrays out.
+        buffer, start = self.buffer, 0
+        buffer.add(next(self._steps), self._envs)
+        for count in work.pieces(work.capacity):
+            rows = np.arange(start, start := start + count)
+            for name, array in self._arrays(work.transitions(count)).items():
+                getattr(buffer, name)[rows] = array
+            buffer.update_weight(rows, work.errors(count).numpy())
+        for lane in getattr(buffer, "buffers", [buffer]):
+            lane._size = lane.maxsize
+        buffer.add(next(self._steps), self._envs)  # which has the vector buffer count its lanes
+
+    @staticmethod
+    def _arrays(step: Step) -> dict[str, np.ndarray]:
+        names = "obs", "act", "rew", "obs_next", "terminated", "truncated"
+        fields = *step, torch.zeros_like(step.terminated)
+        return {name: field.numpy() for name, field in zip(names, fields, strict=True)}
+
+    def step(self) -> Any:
+        self.buffer.add(next(self._steps), self._envs)
+        batch, indices = self.buffer.sample(self._batch)
+        self.buffer.update_weight(indices, next(self._updates))
+        return batch
+
+
+class Flashbax:
+    """The item buffer, which its README prefers for speed, on the CPU.
+
+    Its calls are compiled, and the state is donated, so that it changes in place. Compiling all
+    three as one is slower on a CPU. A step waits for its results, or JAX would only queue the work.
+    """
+
+    module: ClassVar[str] = "flashbax"
+
+    def __init__(self, work: Workload) -> None:
+        # Or JAX looks for accelerators, and takes most of a GPU's memory from the others.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        import flashbax
+        import jax
+        from flashbax.buffers import sum_tree
+
+        cpu = jax.devices("cpu")[0]
+        buffer = flashbax.make_prioritised_item_buffer(
+            work.capacity, 1, work.batch, add_batches=True, priority_exponent=ALPHA, device="cpu"
+        )
+
+        def arrays(tree: Any) -> Any:
+            return jax.device_put(jax.tree.map(Tensor.numpy, tree), cpu)
+
+        # Adding a million rows walks the tree once for each, which takes seconds.
+        def full(row: Step, errors: Any) -> Any:
+            state, rows = buffer.init(row), jax.numpy.arange(work.capacity)
+            return state.replace(
+                experience=jax.tree.map(jax.numpy.ones_like, state.experience),
+                is_full=~state.is_full,
+                running_index=state.running_index + work.capacity,
+                sum_tree_state=sum_tree.set_batch_bincount(
+                    state.sum_tree_state, rows, errors**ALPHA
+                ),
+            )
+
+        def sample(state: Any, key: Any) -> Any:
+            key, draw = jax.random.split(key)
+            batch = buffer.sample(state, draw)
+            weights = batch.probabilities**-BETA
+            return key, batch, weights / weights.max()
+
+        self.state = jax.jit(full)(*arrays((work.transitions(), work.errors(work.capacity))))
+        self._add, self._sample = jax.jit(buffer.add, donate_argnums=0), jax.jit(sample)
+        self._update = jax.jit(buffer.set_priorities, donate_argnums=0)
+        self._key, self._wait = jax.device_put(jax.random.key(0), cpu), jax.block_until_ready
+        self._steps, self._updates = cycle(arrays(work.steps())), cycle(arrays(work.updates()))
+
+    def step(self) -> Any:
+        state = self._add(self.state, next(self._steps))
+        self._key, batch, weights = self._sample(state, self._key)
+        self.state = self._update(state, batch.indices, next(self._updates))
+        self._wait((self.state, batch, weights))
+        return batch
+
+
 class SB3:
     """Uniform, so it has no priorities to update. Timeouts are off, which spares it a loop."""
 
-    module = "stable_baselines3"
+    module: ClassVar[str] = "stable_baselines3"
 
     def __init__(self, work: Workload) -> None:
         from gymnasium.spaces import Box
@@ -110,7 +218,7 @@ class SB3:
 class PlainTorch:
     """A ring that draws by `cumsum` and `searchsorted`, and never waits for the host."""
 
-    module = "torch"
+    module: ClassVar[str] = "torch"
 
     def __init__(self, work: Workload) -> None:
         self.fields = work.transitions(work.capacity)
@@ -143,3 +251,6 @@ class PlainTorch:
         batch, _, rows = self.sample(self._work.batch)
         self.update(rows, next(self._updates))
         return batch
+
+
+PRIORITIZED: list[type[Peer]] = [Cpprb, TorchRL, Tianshou, Flashbax]

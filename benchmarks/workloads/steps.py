@@ -39,7 +39,7 @@ class Workload:
     def transitions(self, *lead: int) -> Step:
         """Random fields of shape `[*lead, ...]`. One row in a hundred ends an episode."""
         shapes = [(self.state,), (self.action,), (), (self.state,), ()]
-        *fields, luck = (torch.rand(*lead, *shape, device=self.device) for shape in shapes)
+        *fields, luck = (torch.rand((*lead, *shape), device=self.device) for shape in shapes)
         return Step._make([*fields, luck < 0.01])
 
     def errors(self, *lead: int) -> Tensor:

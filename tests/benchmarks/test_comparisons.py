@@ -34,9 +34,11 @@ def test_compaction_is_held_against_the_faster_baseline(report):
     compaction.headline(report)
     compaction.bandwidth(report)
     (times, figures), (large_times, large_figures) = cases(report)
-    topk = min(times["topk"], times["topk, preallocated"])
+    topk = min(times["topk"], times["topk, preallocated"], times["topk, gather"])
     for mode in ("discard", "tail"):
         assert figures[f"{mode}: speed-up over the faster topk"] == topk / times[mode]
+        gain = times["topk, gather"] / times[mode]
+        assert figures[f"{mode}: speed-up over topk with gather"] == gain
     discard = large_times.pop("discard")
     share = 100 * min(large_times.values()) / discard
     assert large_figures["discard: share of copy bandwidth"] == share
@@ -83,24 +85,37 @@ def test_startup_reaches_a_sample_in_a_new_process(report):
     assert figures["first sample after import torch"] == times["new process"] > 0
 
 
-def test_the_replay_step_counts_compactions_either_way(report):
-    replay_step.run(report)
-    (times, rare), (_, frequent), *_ = cases(report)
-    assert rare["compactions, added pro rata, every"] == 4096 / 4
-    assert frequent["compactions, timed with the steps, every"] == 4096 / 64 / 4
+@pytest.mark.parametrize(
+    "hidden",
+    [("tianshou", "flashbax"), pytest.param((), marks=pytest.mark.slow)],
+    ids=["CI", "all"],
+)
+def test_the_replay_step_counts_compactions_either_way(report, hidden, monkeypatch):
+    for module in hidden:
+        monkeypatch.setitem(sys.modules, module, None)
+    for envs in (1, 64):
+        replay_step.compare(report, Workload(4096, envs, 16, 5, 2, report.device), 3)
+    (times, rare), (_, frequent) = cases(report)
+    kept = rc.ReplayBuffer(1).retention.fraction
+    assert rare["compactions, added pro rata, every"] == 4096 - int(4096 * kept)
+    assert frequent["compactions, timed with the steps, every"] == 64 - int(64 * kept)
+    ours = times.pop("ours")
     if report.on_gpu:
-        assert rare["speed-up over plain torch"] == times["PlainTorch"] / times["ours"]
-    elif not report.skipped:
-        faster = min(times["Cpprb"], times["TorchRL"])
-        assert rare["speed-up over the faster peer"] == faster / times["ours"]
+        assert rare["speed-up over plain torch"] == times["PlainTorch"] / ours
+    else:
+        assert len(times) + len(report.skipped) == 5
+        times.pop("SB3", None)
+        gain = min(times.values()) / ours if times else None
+        assert rare.get("speed-up over the fastest prioritized peer") == gain
 
 
 def test_the_replay_step_goes_on_without_its_peers(monkeypatch):
-    for module in ("cpprb", "torchrl", "stable_baselines3"):
+    modules = {"cpprb", "torchrl", "tianshou", "flashbax", "stable_baselines3"}
+    for module in modules:
         monkeypatch.setitem(sys.modules, module, None)
     report = Report("test", small=True)
     replay_step.run(report)
-    assert set(report.skipped) == {"cpprb", "torchrl", "stable_baselines3"}
+    assert set(report.skipped) == modules
     assert [list(times) for times, _ in cases(report)] == [["ours"]] * 4
 
 

@@ -8,7 +8,18 @@ import torch
 
 import benchmarks
 from benchmarks import __main__ as runner
-from benchmarks.harness import Contender, Report, Timing, at_least, at_most, peak_bytes, race, timer
+from benchmarks.harness import (
+    Contender,
+    Report,
+    Timing,
+    at_least,
+    at_most,
+    footprint,
+    latencies,
+    peak_bytes,
+    race,
+    timer,
+)
 
 CPU = torch.device("cpu")
 DEVICES = [CPU, *([torch.device("cuda")] if torch.cuda.is_available() else [])]
@@ -32,6 +43,16 @@ def test_turns_are_interleaved_and_only_their_work_counts(monkeypatch):
     assert (times["a"].median, times["a"].quartiles) == (3, (2, 4))
     assert times["b"].seconds == (7,) * 5
     assert {"".join(turns[i : i + 2]) for i in range(0, 12, 2)} == {"ab", "ba"}
+
+
+def test_latencies_keep_one_slow_call_apart(monkeypatch):
+    clock, costs = [0.0], iter([500, 500, 1, 1, 90, 1])
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def spend():
+        clock[0] += next(costs)
+
+    assert latencies({"a": spend}, CPU, calls=2, rounds=2)["a"].seconds == (1, 1, 90, 1)
 
 
 def test_targets_are_judged_printed_and_saved(tmp_path, capsys):
@@ -93,3 +114,13 @@ def test_the_probe_sees_memory_that_is_freed_again(device):
     for _ in range(4):
         assert peak_bytes(work, device) == pytest.approx(size, rel=0.25)
     assert peak_bytes(lambda: None, device) < size / 16
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("device", DEVICES, ids=str)
+def test_a_footprint_counts_what_is_kept_and_what_use_takes(device):
+    def ones(mebibytes):
+        return torch.ones(mebibytes * 2**20, dtype=torch.uint8, device=device)
+
+    found = footprint(lambda: ones(96)[: 2**25].clone(), lambda _: ones(16), device)
+    assert found == pytest.approx(48 * 2**20, rel=0.15)
