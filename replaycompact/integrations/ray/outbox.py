@@ -1,0 +1,155 @@
+"""Rows and priority updates on their way from a handle to the shards."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from ...kernels.state import EMPTY
+from .links import Call, Link, Links
+from .messages import Request, Settings, Updates
+from .stage import Stage
+
+_HELD_UPDATES = 1 << 16
+_FRESH_SECONDS = 1.0  # for which another shard's largest error is taken on trust
+
+
+class Outbox:
+    def __init__(self, settings: Settings, stage: Stage, links: Links, first: int) -> None:
+        self._settings, self._stage, self._links = settings, stage, links
+        # Each handle starts with another shard, or many brief ones would all fill the first.
+        self._order = links.all[first:] + links.all[:first]
+        self._dealt = dict.fromkeys(links.all, 0)
+        self._updates: dict[Link, list[Updates]] = {link: [] for link in links.all}
+        self._unsorted: list[tuple[np.ndarray, np.ndarray]] = []
+        self._held = self._calls = self._undelivered = self._nonfinite = 0
+        self._since: float | None = None  # statuses this recent will do for the rows now waiting
+
+    def hold(self, keys: np.ndarray, errors: np.ndarray) -> None:
+        """Keep updates for the next request that goes to their shards."""
+        self._unsorted.append((keys, errors))
+        self._held += len(keys)
+        if self._held >= _HELD_UPDATES:
+            self._links.until("update_priorities", self.send_updates)
+
+    def request(self, link: Link, draw: int = 0) -> Call:
+        """Send a shard its updates, and whatever counts are owed."""
+        self._sort()
+        held, self._updates[link] = self._updates[link], []
+        updates = Updates(*map(np.concatenate, zip(*held, strict=True))) if held else None
+        return self._send(link, Request(updates=updates, draw=draw))
+
+    def send_updates(self) -> bool:
+        """Send the updates that there is room for, and tell whether that was all."""
+        self._sort()
+        for link in self._links.all:
+            if link.down:
+                self._undelivered += sum(len(part.keys) for part in self._updates[link])
+                self._updates[link] = []
+        for link in self._links.up():
+            if (self._updates[link] or self._owes()) and self._has_room(link):
+                self.request(link)
+        return not any(self._updates.values())
+
+    def send_rows(self) -> bool:
+        """Send the finished blocks that there is room for, and tell whether that was all."""
+        self._take_back()
+        blocks, slots = self._stage.blocks, self._settings.slots
+        while blocks and (up := [link for link in self._order if link.down is None]):
+            link = min(up, key=self._dealt.__getitem__)
+            dealt = self._dealt[link]
+            # Stopping at each multiple of the capacity, no shard evicts while another has room.
+            count = min(len(blocks[0].rows), self._stage.block_rows, slots - dealt % slots)
+            block, elsewhere = blocks[0].part(0, count), EMPTY
+            if block.errors.min() < 0:
+                if (peak := self._peak_among([other for other in up if other is not link])) is None:
+                    return False
+                elsewhere = peak
+            if not self._has_room(link):
+                return False
+            self._send(link, Request(block, elsewhere))
+            blocks[0] = blocks[0].part(count, None)
+            if not len(blocks[0].rows):
+                blocks.popleft()
+            self._dealt[link] += count
+            for other in self._links.all:
+                if other.down:  # or on its return it would get every row for as long again
+                    self._dealt[other] = max(self._dealt[other], dealt)
+        if not blocks:
+            self._since = None
+        return not blocks
+
+    def send_own_rows(self, what: str) -> None:
+        """Send every finished row. A shard works in order, so later calls will see them."""
+        self._stage.compact(0)
+        self._links.until(what, self.send_rows)
+
+    def send_all(self) -> bool:
+        """Send what there is room for, finished or not, and tell whether that was all."""
+        self._stage.compact(0)
+        self._take_back()
+        return self.send_updates() & self.send_rows()
+
+    def landed(self) -> bool:
+        """Go on sending, and tell whether the shards have answered for everything."""
+        sent = self.send_all() and not self._owes()
+        calls = (call for link in self._links.all for call in link.calls)
+        return sent and not any(call.request and call.request.changes for call in calls)
+
+    def distrust(self) -> None:
+        """Ask the shards for their largest errors again before any unmeasured row is sent."""
+        self._since = time.monotonic()
+
+    def _peak_among(self, others: list[Link]) -> int | None:
+        """Their largest measured error, or None until they have all answered lately."""
+        if self._since is None:
+            self._since = time.monotonic() - _FRESH_SECONDS
+        if stale := [link for link in others if link.heard < self._since]:
+            for link in stale:
+                if not link.calls:
+                    self.request(link)
+            return None
+        peaks = [link.status.peak for link in others if link.status]
+        for request in (call.request for link in others for call in link.calls):
+            if request and request.block:
+                peaks.append(int(request.block.errors.max()))
+        return max([EMPTY, *peaks])
+
+    def _has_room(self, link: Link) -> bool:
+        return len(link.calls) < self._settings.max_in_flight
+
+    def _owes(self) -> bool:
+        self._nonfinite += self._stage.nonfinite()
+        return bool(self._undelivered or self._nonfinite)
+
+    def _send(self, link: Link, request: Request) -> Call:
+        if self._owes():
+            request.undelivered, request.nonfinite = self._undelivered, self._nonfinite
+            self._undelivered = self._nonfinite = 0
+        return self._links.send(link, request)
+
+    def _take_back(self) -> None:
+        """Rows that a shard never took can go to any other. Its updates cannot."""
+        while self._links.returned:
+            request = self._links.returned.pop()
+            if request.block:
+                self._stage.blocks.appendleft(request.block)
+            self._undelivered += len(request.updates.keys) if request.updates else 0
+            self._undelivered += request.undelivered
+            self._nonfinite += request.nonfinite
+
+    def _sort(self) -> None:
+        if not self._unsorted:
+            return
+        keys, errors = map(np.concatenate, zip(*self._unsorted, strict=True))
+        sizes = [len(part) for part, _ in self._unsorted]
+        calls = np.arange(self._calls, self._calls + len(sizes)).repeat(sizes)
+        self._calls, self._unsorted, self._held = self._calls + len(sizes), [], 0
+        shards = keys % len(self._links.all)
+        for link in self._links.all:
+            if len(own := np.flatnonzero(shards == link.index)):
+                if link.down:
+                    self._undelivered += len(own)
+                else:
+                    self._updates[link].append(Updates(keys[own], errors[own], calls[own]))

@@ -1,0 +1,82 @@
+"""Where a handle's rows wait: a small store that, when full, gives them up instead of evicting."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ...buffer import ReplayBuffer
+from ...kernels.state import NONFINITE
+from ...priority import Uniform
+from ...retention import KeepTop
+from ...store.layout import Layout
+from ...store.rows import RowStore
+from .ledger import Ledger
+from .messages import Block, Settings
+
+# Enough that a call's fixed cost vanishes beside its copies, and little for Ray's object store.
+MESSAGE_BYTES = 1 << 22
+
+
+class _Outvoted(Exception):
+    """Another handle has fixed other fields."""
+
+
+class Stage(RowStore):
+    """Its `front` is a `ReplayBuffer`, so input is checked, copied and folded as it always is."""
+
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        super().__init__(
+            settings.num_envs, settings.num_envs, "cpu", Uniform(), KeepTop(0, 0), 0, None
+        )
+        self._settings, self._ledger, self.slack = settings, ledger, settings.n_step - 1
+        self.blocks: deque[Block] = deque()
+        self.block_rows, self._reported = 1, 0
+        self.front = ReplayBuffer(
+            settings.num_envs,
+            num_envs=settings.num_envs,
+            n_step=settings.n_step,
+            gamma=settings.gamma,
+            storage_dtypes=settings.storage_dtypes,
+            seed=0,
+        )
+        self.front._install(self.front._parts()._replace(store=self))
+
+    def take(self, method: Callable[..., None], *args: Any, **options: Any) -> None:
+        """Call one of the front's ways to write."""
+        try:
+            return self._take(method, args, options)
+        except _Outvoted as outvoted:
+            self.front._define(outvoted.args[0])
+            self.front._fixed = True
+        self._take(method, args, options)
+
+    def _take(self, method: Callable[..., None], args: Any, options: Any) -> None:
+        method(*args, **options)
+        if self.bound >= self.state.slots:
+            self.compact(0)
+
+    def define(self, layout: Layout) -> None:
+        if (agreed := self._ledger.agree(layout)).fields != layout.fields:
+            raise _Outvoted(agreed)
+        # Blocks that are small beside a shard keep the shards level.
+        most = min(self._settings.slots // 8, MESSAGE_BYTES // layout.row_bytes)
+        self.block_rows = max(min(self._settings.write_batch, most), 1)
+        steps = max(self.block_rows // self.envs, 1)
+        self.adopt(self.allocate((steps + self.slack) * self.envs), 0)
+        super().define(layout)
+
+    def compact(self, keep: int) -> None:
+        """Move all the finished rows to `blocks`, oldest first."""
+        state = self.state
+        if count := int(state.lengths.numpy().max()) * self.envs:
+            live = state.keys.numpy()[:count] >= 0
+            rows = state.rows.numpy().reshape(-1, state.row_bytes)[:count]
+            self.blocks.append(Block(rows.compress(live, 0), state.errors.numpy()[:count][live]))
+        super().compact(0)
+
+    def nonfinite(self) -> int:
+        """The NaN and inf errors that have been refused since this was last asked."""
+        before, self._reported = self._reported, int(self.state.counters.numpy()[NONFINITE])
+        return self._reported - before
