@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...buffer import ReplayBuffer
+from ...frames.options import SharedFrames
 from ...priority import Proportional
 from ...retention import KeepNewest, Retention
 from ...store.inputs import as_tensor, cast
@@ -33,7 +34,7 @@ class PrioritizedReplayBuffer(Adapter):
 
     Args:
         device: Where samples are served.
-        retention, seed: As for `rc.ReplayBuffer`.
+        retention, frames, seed: As for `rc.ReplayBuffer`.
         storage_device: Where the rows are kept.
     """
 
@@ -49,6 +50,7 @@ class PrioritizedReplayBuffer(Adapter):
         eps: float = 1e-6,
         *,
         retention: Retention | None = None,
+        frames: SharedFrames | None = None,
         storage_device: torch.device | str = "cpu",
         seed: int | None = None,
     ) -> None:
@@ -61,6 +63,7 @@ class PrioritizedReplayBuffer(Adapter):
             retention=KeepNewest() if retention is None else retention,
             n_step=n_step,
             gamma=gamma,
+            frames=frames,
             seed=seed,
         )
         super().__init__(buffer)

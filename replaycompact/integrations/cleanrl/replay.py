@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from ... import checks
+from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepNewest, Retention
 from ...spaces import buffer_for
@@ -35,9 +35,9 @@ class ReplayBuffer(Adapter):
     Args:
         buffer_size: Rows of all envs together.
         device: Where samples are served.
-        optimize_memory_usage: Accepted with a warning. Rows stand alone, so each has `next_obs`.
+        optimize_memory_usage: Store each observation once: `frames=rc.SharedFrames(stack=1)`.
         handle_timeout_termination: Read `"TimeLimit.truncated"` from `infos`.
-        priority, retention, seed: As for `rc.ReplayBuffer`.
+        priority, retention, frames, seed: As for `rc.ReplayBuffer`.
         storage_device: Where the rows are kept.
     """
 
@@ -53,6 +53,7 @@ class ReplayBuffer(Adapter):
         *,
         priority: Priority | None = None,
         retention: Retention | None = None,
+        frames: SharedFrames | None = None,
         storage_device: torch.device | str = "cpu",
         seed: int | None = None,
     ) -> None:
@@ -65,12 +66,9 @@ class ReplayBuffer(Adapter):
                 f"action_space is {action_space!r}. Pass a Box, Discrete, MultiDiscrete or "
                 "MultiBinary, or use rc.ReplayBuffer, which takes nested actions."
             )
-        if optimize_memory_usage:
-            warnings.warn(
-                "optimize_memory_usage is True, but every row keeps its own next_obs, so "
-                "observations take twice the memory of CleanRL's. Lower buffer_size if need be.",
-                stacklevel=2,
-            )
+        self.optimize_memory_usage = optimize_memory_usage
+        if optimize_memory_usage and frames is None:
+            frames = SharedFrames(stack=1)
         if action_space.dtype == np.float64:
             action_space = spaces.Box(-np.inf, np.inf, action_space.shape, np.float32)
         buffer = buffer_for(
@@ -82,6 +80,7 @@ class ReplayBuffer(Adapter):
             sample_device=device_for(device),
             priority=Uniform() if priority is None else priority,
             retention=KeepNewest() if retention is None else retention,
+            frames=frames,
             seed=seed,
         )
         super().__init__(buffer)

@@ -38,10 +38,37 @@ def _slots(buffer: Any) -> int:
     return (buffer._current.capacity if made else buffer._capacity) // buffer.n_envs
 
 
-def _array(field: Callable[[Batch], Any], space: int | None = None) -> _Reading:
-    return _Reading(
-        lambda b: stock.array_of(b._current, field, None if space is None else b._spaces[space])
-    )
+def _array(field: Callable[[Batch], Any], space: int) -> _Reading:
+    return _Reading(lambda b: stock.array_of(b._current, field, b._spaces[space]))
+
+
+def _numbers(field: Callable[[Batch], Any]) -> _Reading:
+    return _Reading(lambda b: stock.numbers_of(b._current, field))
+
+
+class _Dones(np.ndarray):
+    """Read-only, but for the write that `learn()` makes under `optimize_memory_usage`.
+
+    SB3 marks the newest step as done because its `next_obs` is about to be overwritten. Here it is
+    not, so the step keeps its bootstrap and only its episode is closed.
+    """
+
+    buffer: Any = None
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        b = self.buffer
+        if b is not None and value is True and np.array_equal(index, (b.pos - 1) % len(self)):
+            b._current.end_episodes()
+        else:
+            super().__setitem__(index, value)
+
+
+def _dones(buffer: Any) -> np.ndarray:
+    dones = stock.numbers_of(buffer._current, lambda rows: rows.terminated | rows.truncated)
+    if buffer.optimize_memory_usage:
+        dones = dones.view(_Dones)
+        dones.buffer = buffer
+    return dones
 
 
 class StockAttributes(ReplayBuffer):
@@ -53,6 +80,6 @@ class StockAttributes(ReplayBuffer):
     observations: Any = _array(lambda rows: rows.obs, space=0)
     next_observations: Any = _array(lambda rows: rows.next_obs, space=0)
     actions: Any = _array(lambda rows: rows.action, space=1)
-    rewards: Any = _array(lambda rows: rows.reward)
-    dones: Any = _array(lambda rows: rows.terminated | rows.truncated)
-    timeouts: Any = _array(lambda rows: rows.truncated)
+    rewards: Any = _numbers(lambda rows: rows.reward)
+    dones: Any = _Reading(_dones)
+    timeouts: Any = _numbers(lambda rows: rows.truncated)

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from ... import checks, devices
 from ...batch import Batch
 from ...buffer import ReplayBuffer
+from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepNewest, KeepRandom, Retention
 from ...spaces import buffer_for
@@ -40,6 +41,8 @@ class PrioritizedReplayBuffer(StockAttributes):
     Args:
         priority: The store's, as an object or a dict: `{"kind": "Proportional", "alpha": 0.7}`.
         retention: Likewise: `{"kind": "KeepTop", "fraction": 0.5}`.
+        frames: Store each frame of stacked observations once: `{"stack": 4}`, or an
+            `rc.SharedFrames`. The agent's `optimize_memory_usage=True` stands for `{"stack": 1}`.
         n_steps: Steps whose rewards are summed into each row.
         gamma: The agent's discount. Required when `n_steps` is above 1.
         auto_priorities: Take TD errors from the agent's loss, and weight its gradients. With
@@ -63,6 +66,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         *,
         priority: Priority | Mapping[str, Any] | None = None,
         retention: Retention | Mapping[str, Any] | None = None,
+        frames: SharedFrames | Mapping[str, Any] | None = None,
         n_steps: int = 1,
         gamma: float | None = None,
         auto_priorities: bool = True,
@@ -71,7 +75,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         seed: int | None = None,
         **unknown: Any,
     ) -> None:
-        options.refuse(optimize_memory_usage, unknown)
+        options.refuse(unknown)
         self._n_steps = checks.integer("n_steps", n_steps, 1)
         self._gamma = options.discount(self._n_steps, gamma)
         if not isinstance(auto_priorities, bool):
@@ -79,7 +83,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         if storage_device != "auto":
             devices.parse("storage_device", storage_device)
         self.auto_priorities, self.storage_device = auto_priorities, storage_device
-        self.optimize_memory_usage = False
+        self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.n_envs = checks.integer("n_envs", n_envs, 1)
         # As in SB3, each env has at least one slot. RL Zoo asks for fewer when it only evaluates.
@@ -96,6 +100,7 @@ class PrioritizedReplayBuffer(StockAttributes):
             "num_envs": self.n_envs,
             "priority": options.policy("priority", priority),
             "retention": options.policy("retention", retention),
+            "frames": options.shared(frames, optimize_memory_usage),
             "n_step": self._n_steps,
             "storage_dtypes": storage_dtypes,
         } | ({} if gamma is None else {"gamma": gamma})
@@ -104,7 +109,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         probe = buffer_for(
             *self._spaces, self.n_envs, seed=0 if seed is None else seed, **self._options
         )
-        self._row_bytes = stock.row_bytes(probe)
+        self._row_bytes = stock.held_bytes(probe)
         self._history = steps.History()
         # Each batch's, by the id of its keys. Weak, since a cycle would keep a discarded buffer's
         # memory until the next collection.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ... import checks
+from ...frames.options import SharedFrames
 from ...priority import LossAdjusted, Proportional, Uniform
 from ...retention import KeepNewest, KeepRandom, KeepTop
 from ...store import memory
@@ -25,20 +26,15 @@ _KINDS: dict[str, tuple[type, ...]] = {
 }
 
 
-def refuse(optimize_memory_usage: bool, unknown: Mapping[str, Any]) -> None:
-    if optimize_memory_usage:
-        raise ValueError(
-            "optimize_memory_usage is True, which reads next_obs from the next slot, but "
-            "compaction moves rows apart. Pass False. To save memory, lower buffer_size, or narrow "
-            "float observations with storage_dtypes."
-        )
+def refuse(unknown: Mapping[str, Any]) -> None:
     if hindsight := sorted(_HINDSIGHT_OPTIONS & unknown.keys()):
         raise ValueError(f"replay_buffer_kwargs has {hindsight}, as for HER. {NO_HINDSIGHT}")
     if unknown:
         raise TypeError(
-            f"replay_buffer_kwargs has {dict(unknown)}. Pass only priority, retention, n_steps, "
-            "gamma, auto_priorities, storage_device, storage_dtypes, handle_timeout_termination or "
-            "seed. A policy's settings go inside it, as in priority={'alpha': 0.7}."
+            f"replay_buffer_kwargs has {dict(unknown)}. Pass only priority, retention, frames, "
+            "n_steps, gamma, auto_priorities, storage_device, storage_dtypes, "
+            "handle_timeout_termination or seed. A policy's settings go inside it, as in "
+            "priority={'alpha': 0.7}."
         )
 
 
@@ -65,6 +61,18 @@ def policy(name: str, value: Any) -> Any:
             f"{name} has {extra}, which {kind} does not take. Pass only {['kind', *known]}."
         )
     return kinds[kind](**settings)
+
+
+def shared(frames: Any, optimize_memory_usage: bool) -> Any:
+    """The frames that a dict such as `{"stack": 4}` stands for, or else that SB3's flag does."""
+    if frames is None:
+        return SharedFrames(stack=1) if optimize_memory_usage else None
+    if not isinstance(frames, Mapping):
+        return frames
+    known = list(inspect.signature(SharedFrames).parameters)
+    if "stack" not in frames or frames.keys() - known:
+        raise TypeError(f"frames is {frames!r}. Pass 'stack', and any of {known[1:]}.")
+    return SharedFrames(**frames)
 
 
 def storage_for(agent_device: torch.device, capacity: int, row_bytes: int) -> torch.device:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
+from ...frames.store import FrameStore
+from ...kernels.on_torch.evict import by_lane
 from .options import NO_HINDSIGHT
 
 _CHUNK_BYTES = 1 << 26
@@ -23,7 +27,17 @@ def lengths(store: ReplayBuffer) -> np.ndarray:
 
 
 def row_bytes(store: ReplayBuffer) -> int:
-    return store._store.state.row_bytes
+    """As it is added and served, with whole observations."""
+    assert store._store.layout is not None
+    return store._store.layout.served.row_bytes
+
+
+def held_bytes(store: ReplayBuffer) -> int:
+    """For each row of the capacity, with its share of the frames."""
+    rows = store._store
+    if not isinstance(rows, FrameStore):
+        return rows.state.row_bytes
+    return rows.state.row_bytes + math.ceil(rows.frames.frames_per_row * rows.pool.frame_bytes)
 
 
 def zeros(lead: tuple[int, int], space: Any) -> Any:
@@ -51,6 +65,20 @@ def array_of(store: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> 
     return arrays
 
 
+def numbers_of(store: ReplayBuffer, field: Callable[[Any], Any]) -> np.ndarray:
+    """`array_of` for one number a row, without reading the observations."""
+    rows, state = store._store, store._store.state
+    assert rows.layout is not None
+    with rows.lock:
+        packed = state.rows.view(-1, state.row_bytes)
+        fields = rows.layout.nested(rows.layout.views(packed), packed.shape[:1])
+        keys, values = by_lane(state, state.keys), by_lane(state, field(SimpleNamespace(**fields)))
+        order = keys.masked_fill(keys < 0, 2**63 - 1).argsort(1)
+        array = values.float().masked_fill(keys < 0, 0).gather(1, order).T.cpu().numpy().copy()
+    array.flags.writeable = False
+    return array
+
+
 def settings_of(buffer: Any) -> dict[str, Any]:
     """The constructor's arguments for a buffer like this stock one."""
     if isinstance(buffer, HerReplayBuffer):
@@ -61,7 +89,7 @@ def settings_of(buffer: Any) -> dict[str, Any]:
             "DictReplayBuffer or NStepReplayBuffer."
         )
     names = ["observation_space", "action_space", "device", "n_envs"]
-    names += ["handle_timeout_termination", "n_steps", "gamma"]
+    names += ["optimize_memory_usage", "handle_timeout_termination", "n_steps", "gamma"]
     settings = {name: getattr(buffer, name) for name in names if hasattr(buffer, name)}
     return settings | {"buffer_size": buffer.buffer_size * buffer.n_envs}
 

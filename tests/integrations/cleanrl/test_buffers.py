@@ -113,9 +113,9 @@ def test_priorities_that_are_never_updated_are_reported():
     assert len(caught) == 1
 
 
-def test_the_atari_scripts_memory_flag_warns():
-    with pytest.warns(UserWarning, match="twice the memory"):
-        ReplayBuffer(4, BOX, spaces.Discrete(2), "cpu", 1, True, False)
+def test_the_atari_scripts_memory_flag_shares_obs_with_next_obs():
+    rb = ReplayBuffer(4, BOX, spaces.Discrete(2), "cpu", 1, True, False)
+    assert rb.buffer.frames == rc.SharedFrames(stack=1)
 
 
 def rainbow_step(rb, i, done=False, **more):

@@ -10,7 +10,6 @@ from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
 
 # By how a test's name begins. Each must fail, so that this list cannot hide one that passes.
 CANNOT_APPLY = {
-    "test_warn_buffer[True-": "optimize_memory_usage is refused",
     "test_nstep_no_terminations": "it samples unfinished returns by ring slot and writes to dones",
 }
 outcomes = Counter()

@@ -353,7 +353,9 @@ def test_a_converted_agent_stays_prioritized_when_saved(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"optimize_memory_usage": True}, "compaction moves rows apart"),
+        ({"frames": 4}, "frames is 4"),
+        ({"frames": {"n_stack": 4}}, "Pass 'stack'"),
+        ({"frames": {"stack": 4}}, "not stack=4 frames"),
         ({"n_sampled_goal": 4}, "Hindsight replay"),
         ({"n_steps": 3}, "gamma is missing"),
         ({"n_steps": 0}, "n_steps is 0"),
