@@ -27,6 +27,7 @@ class Lanes:
         state: int = 64,
         action: int = 16,
         share: float = 0.5,
+        cold: bool = True,
     ) -> None:
         self.envs, self.slots, self.keep, self.device = envs, slots, int(slots * share), device
         self.label = f"{envs:,} x {slots:,} rows, state {state}, action {action}"
@@ -36,7 +37,7 @@ class Lanes:
         self.scores = torch.rand(envs, slots, device=device)
         self.arrays = [*self.fields, self.scores]
         self.nbytes = sum(array.nbytes for array in self.arrays)
-        self.workspace = rc.Workspace()
+        self.workspace, self._cold = rc.Workspace(), cold
 
     @property
     def moved_bytes(self) -> int:
@@ -46,7 +47,8 @@ class Lanes:
     def refresh(self) -> None:
         """New scores, since compacted lanes have nothing to move, and nothing left in cache."""
         self.scores.uniform_()
-        chill(self.device)
+        if self._cold:
+            chill(self.device)
 
     def compact(self, evicted: Literal["tail", "discard"]) -> None:
         rc.compact_(self.fields, self.scores, self.keep, evicted=evicted, workspace=self.workspace)
