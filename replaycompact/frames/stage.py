@@ -25,9 +25,10 @@ class Sharer:
 
     @property
     def nbytes(self) -> int:
-        return self._store.pool.nbytes + (self._folder.nbytes if self._folder else 0)
+        pool = self._store.pool.nbytes if self._store.layout else 0
+        return pool + (self._folder.nbytes if self._folder else 0)
 
 
 def first_stage(store: RowStore, folder: Folder | None) -> Sharer | Folder | None:
     """Where a buffer's steps go, if not straight to its store."""
-    return Sharer(store, folder) if isinstance(store, FrameStore) and store.layout else folder
+    return Sharer(store, folder) if isinstance(store, FrameStore) else folder

@@ -54,9 +54,8 @@ class FrameStore(RowStore):
 
     def define(self, layout: Layout) -> None:
         assert isinstance(layout, SharedLayout)
-        # A second layout only adds extras.
-        pool = self.pool if self.layout else self._new_pool(self.state, layout)
-        self.pool = pool
+        if self.layout is None:  # a second layout only adds extras
+            self.pool = self._new_pool(self.state, layout)
         super().define(layout)
 
     def _cells(self, slots: int) -> int:

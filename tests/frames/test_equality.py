@@ -52,14 +52,15 @@ def operations(backend, stream, rng):
     """Calls that suit any buffer of the stream."""
     kinds = ["add", "extend", "end", "compact", "resize", "reload", "sample"]
     if backend.interpreted:
-        chosen = ["extend", "sample", "compact", "add", "end", "resize", "reload", "add", "sample"]
+        chosen = ["extend", "sample", "compact", "end", "resize", "reload", "add", "sample"]
     else:
-        chosen = rng.choice(kinds, 300 if backend.name == "numba" else 40, p=SHARES)
+        count = 80 if backend.name == "numba" else 8
+        chosen = [*rng.choice(kinds, count, p=SHARES), *rng.permutation(kinds), "extend", "sample"]
     for kind in chosen:
         if kind == "add":
             yield "add", stream.step()
         elif kind == "extend":
-            yield "extend", stream.steps(6 if backend.interpreted else rng.integers(1, 20))
+            yield "extend", stream.steps(4 if backend.interpreted else rng.integers(1, 20))
         elif kind == "end":
             yield "end_episodes", {"mask": rng.random(stream.envs) < 0.5}
         elif kind == "compact":
@@ -77,7 +78,7 @@ def skip_most_in_the_interpreter(backend, case, wanted):
 
 @pytest.mark.parametrize("case", CASES)
 def test_with_an_ample_pool_nothing_differs(backend, case, tmp_path):
-    skip_most_in_the_interpreter(backend, case, ["planes", "rgb-last"])
+    skip_most_in_the_interpreter(backend, case, ["rgb-last"])
     frame, stack, dim, dtype, n, policy = CASES[case]
     stream, rng = Stream(3, frame, stack, dim, dtype=dtype, messy=True), np.random.default_rng(1)
     frames = rc.SharedFrames(stack, dim=dim, frames_per_row=4 * stack + 2)

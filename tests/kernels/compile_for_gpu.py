@@ -18,7 +18,9 @@ from triton.backends.compiler import GPUTarget
 
 import replaycompact as rc
 from replaycompact import kernels
+from replaycompact.kernels import on_triton
 from replaycompact.kernels.on_triton.select import SHORT_LANE
+from replaycompact.kernels.pool import Part, Pool, Stacks
 from replaycompact.store import rows
 
 TARGETS = {
@@ -75,6 +77,22 @@ def use_store(envs, capacity, batch, steps, masked=False, **options):
     buffer.compact(envs * (steps - 1))
 
 
+def share_frames(envs, batch, stack=4, size=84 * 84, run=84 * 84, mask=None):
+    pool = Pool(envs, 16 + batch, stack, [part := Part(0, size, run)], torch.device("cpu"))
+    stacks = Stacks(torch.zeros(envs, stack * size, dtype=torch.uint8), run)
+    on_triton.share(pool, [(stacks, stacks)], mask)
+    outs = torch.zeros(2, batch, stack * size, dtype=torch.uint8).unbind()
+    on_triton.assemble(pool, part, torch.zeros(2, batch, stack, dtype=torch.int32), outs)
+
+
+def use_history():
+    for frame in (torch.zeros(64, 6), torch.zeros(64, 33, 33, 3, dtype=torch.uint8)):
+        history, every = rc.HistoryBuffer(12, 64), torch.ones(64, dtype=torch.bool)
+        history.append(frame)
+        history.append(frame, mask=every)
+        history.reset(every)
+
+
 def describe(kernel):
     if "ptx" not in kernel.asm:
         code = kernel.asm["amdgcn"]
@@ -112,6 +130,7 @@ def main():
         compact(32, 1024, 512, evicted=mode)
     compact(1, SHORT_LANE + 16, 4096)
     use_store(32, 1_000_000, 256, steps=2)
+    share_frames(8, 32)
     usual = len(built)
 
     # Only sizes change here, in the ways that Triton tells apart: 1, multiples of 16, the rest.
@@ -120,6 +139,8 @@ def main():
     compact(3, 3 * SHORT_LANE + 1, 1)
     use_store(33, 999_999, 1, steps=3)
     use_store(48, 900_000, 1001, steps=17)
+    share_frames(1, 1)
+    share_frames(16, 33)
     recompiled = [kernel.name for kernel in list(built.values())[usual:]]
 
     compact_odd_layouts()
@@ -128,6 +149,9 @@ def main():
     use_store(4, 1000, 8, steps=2, retention=rc.KeepNewest(), priority=by_buffer)
     use_store(4, 1000, 8, steps=2, masked=True, retention=rc.KeepRandom())
     use_store(4, 1000, 8, steps=2, masked=True, retention=ByReward(), n_step=3)
+    share_frames(2, 8, stack=3, size=105, run=3, mask=torch.ones(2, dtype=torch.bool))
+    share_frames(2, 8, stack=1, size=1504, run=1504)
+    use_history()
     kernels_built = [describe(kernel) for kernel in built.values()]
     print(json.dumps({"kernels": kernels_built, "usual": usual, "recompiled": recompiled}))
 

@@ -27,7 +27,9 @@ def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
     # A tile of 32 states of 256 bytes, over the threads of four warps, 16 bytes at a time.
     least = 32 * 256 // (4 * (64 if target == "gfx942" else 32)) // 16
     for kernel in built[: report["usual"]]:
-        if kernel["name"] in ("_move", "_write", "_gather"):
+        if kernel["name"] in ("_move", "_write", "_gather", "_keep", "_stack"):
             assert min(kernel["wide_loads"], kernel["wide_stores"]) >= least, kernel
-        if kernel["name"] == "_move":
+        if kernel["name"] == "_compare":
+            assert kernel["wide_loads"] >= 2 * least, kernel
+        if kernel["name"] in ("_move", "_compare", "_keep", "_stack"):
             assert kernel["spilled"] == 0

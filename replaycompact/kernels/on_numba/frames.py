@@ -77,6 +77,11 @@ def _roomy(size: int, run: int) -> int:
 
 
 @helper
+def _byte(address: int, i: int) -> np.uint32:
+    return np.uint32(at(address, np.uint8)[i])
+
+
+@helper
 def _split(to: int, source: int, size: int, run: int, stack: int) -> None:
     """Copy an interleaved stack so that each frame's bytes lie together."""
     if run == 1 and stack == 4:
@@ -98,17 +103,25 @@ def _split(to: int, source: int, size: int, run: int, stack: int) -> None:
 def _weave(to: int, frames: int, pitch: int, cells: Pointer, shape: tuple[int, int, int]) -> None:
     """The reverse of `_split`, from the frames in `cells`."""
     size, run, stack = shape
-    if run == 1 and stack == 4:
-        a, b = at(frames + cells[0] * pitch, np.uint8), at(frames + cells[1] * pitch, np.uint8)
-        c, d = at(frames + cells[2] * pitch, np.uint8), at(frames + cells[3] * pitch, np.uint8)
-        pixels = at(to, np.uint32)
-        for i in range(size):
-            pixels[i] = a[i] | np.uint32(b[i]) << 8 | np.uint32(c[i]) << 16 | np.uint32(d[i]) << 24
-        return
     roomy = _roomy(size, run)
-    for i in range(roomy):
-        for j in range(stack):
-            _transfer(to + (i * stack + j) * run, frames + cells[j] * pitch + i * run, _WIDE, False)
+    if stack == 4 and run <= 4:
+        a, b = frames + cells[0] * pitch, frames + cells[1] * pitch
+        c, d = frames + cells[2] * pitch, frames + cells[3] * pitch
+        if run == 1:
+            for i in range(size):
+                low = _byte(a, i) | _byte(b, i) << 8
+                at(to, np.uint32)[i] = low | _byte(c, i) << 16 | _byte(d, i) << 24
+            return
+        for i in range(0, roomy * run, run):
+            _transfer(to + 4 * i, a + i, 4, False)
+            _transfer(to + 4 * i + run, b + i, 4, False)
+            _transfer(to + 4 * i + 2 * run, c + i, 4, False)
+            _transfer(to + 4 * i + 3 * run, d + i, 4, False)
+    else:
+        for i in range(roomy):
+            for j in range(stack):
+                source = frames + cells[j] * pitch + i * run
+                _transfer(to + (i * stack + j) * run, source, _WIDE, False)
     for i in range(roomy, size // run):
         for j in range(stack):
             copy_bytes(to + (i * stack + j) * run, frames + cells[j] * pitch + i * run, run)
