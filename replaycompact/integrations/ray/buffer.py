@@ -129,7 +129,7 @@ class ShardedReplayBuffer:
         mask: Any = None,
         extras: Any = None,
     ) -> None:
-        """As `ReplayBuffer.add`. The step is checked and copied now, and sent within about 0.2 s."""
+        """As `ReplayBuffer.add`. The step is copied now, and sent within about 0.2 s."""
         options = {"truncated": truncated, "td_error": td_error, "mask": mask, "extras": extras}
         self._write(self._stage.front.add, obs, action, reward, next_obs, terminated, **options)
 

@@ -24,6 +24,8 @@ def loopback_only() -> Iterator[None]:
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_TMPDIR": folder,
+            # At Ray's 15, any busy process on this machine starves the shards.
+            "RAY_worker_niceness": "0",
         }
         with (
             mock.patch.dict(os.environ, settings),
