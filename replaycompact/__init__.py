@@ -3,25 +3,38 @@
 The names below and those under `replaycompact.integrations` are the public interface.
 """
 
+from .background import BackgroundWriter, Prefetcher
 from .batch import Batch, cat
 from .buffer import ReplayBuffer
 from .compaction.compact import compact_
 from .compaction.compactor import InplacePERCompactor
+from .delay import DelayBuffer
+from .frames.options import SharedFrames
+from .history import HistoryBuffer
 from .kernels.workspace import Workspace
 from .priority import LossAdjusted, Proportional, Uniform
 from .retention import KeepNewest, KeepRandom, KeepTop, Retention, Rows
+from .sequences.buffer import SequenceBuffer
+from .sequences.windows import SequenceBatch
 
 __all__ = [
+    "BackgroundWriter",
     "Batch",
+    "DelayBuffer",
+    "HistoryBuffer",
     "InplacePERCompactor",
     "KeepNewest",
     "KeepRandom",
     "KeepTop",
     "LossAdjusted",
+    "Prefetcher",
     "Proportional",
     "ReplayBuffer",
     "Retention",
     "Rows",
+    "SequenceBatch",
+    "SequenceBuffer",
+    "SharedFrames",
     "Uniform",
     "Workspace",
     "cat",
