@@ -46,6 +46,15 @@ class Ours:
             errors = work.errors(work.envs, count)
             self.buffer.extend(*(field[:, :count] for field in rows), td_error=errors)
 
+    def fill(self) -> None:
+        """Add rows until the next step would compact."""
+        if room := self._work.slots - len(self.buffer) // self._work.envs:
+            self._extend(room)
+
+    def compact(self) -> None:
+        """The compaction that the next step of a full buffer would begin with."""
+        self.buffer.compact((self._work.slots - self.period) * self._work.envs)
+
     def step(self) -> rc.Batch:
         self.buffer.add(*next(self._steps))
         batch = self.buffer.sample(self._work.batch)

@@ -58,10 +58,28 @@ def test_scaling_compacts_ten_times_the_rows(report, monkeypatch):
         compact_(fields, scores, *args, **options)
 
     monkeypatch.setattr(rc, "compact_", spy)
-    scaling.run(report)
+    scaling.arrays(report)
     assert shapes == {(2, 256), (20, 256), (2, 2560)}
     [(times, figures)] = cases(report)
     assert figures["10x the envs: time over base"] == times["10x the envs"] / times["base"]
+
+
+def test_scaling_times_real_compactions_of_full_buffers(report, monkeypatch):
+    fills, compact = set(), replay_step.Ours.compact
+
+    def spy(ours):
+        before = len(ours.buffer)
+        compact(ours)
+        fills.add((before, len(ours.buffer)))
+
+    monkeypatch.setattr(replay_step.Ours, "compact", spy)
+    scaling.buffers(report)
+    kept = rc.ReplayBuffer(1).retention.fraction
+    assert fills == {(32 * slots, 32 * int(kept * slots)) for slots in (200, 2000)}
+    [(times, figures)] = cases(report)
+    for job in ("step", "compaction"):
+        growth = times[f"{job}, 10x the rows"] / times[f"{job}, base"]
+        assert figures[f"{job}: time over base"] == growth
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -1,4 +1,11 @@
+import gc
+import math
+import random
+import sys
+from collections import deque
+
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -66,6 +73,10 @@ def run(backend, policy, seed, operations):
             buffer.resize(envs * slots + envs - 1)
             model.resize(slots)
         compare(buffer, model, keys, normalize)
+    compare_counters(buffer, model)
+
+
+def compare_counters(buffer, model):
     stats = buffer.stats()
     assert stats["dropped_updates"] == model.dropped
     assert stats["nonfinite_updates"] == model.nonfinite
@@ -105,3 +116,85 @@ def test_random_operations_agree_with_the_model(backend, policy):
 def test_many_more_random_operations(backend, policy):
     for seed in range(100, 101 if backend.interpreted else 120):
         run(backend, policy, seed, 40 if backend.interpreted else 100)
+
+
+def soak(policy, operations):
+    """One buffer through many operations. Yields it after each thousand, and keeps nothing."""
+    rng, envs = random.Random(0), 3
+    priority = rc.Proportional(alpha=0.7, beta=0.6, eps=0.01)
+    retention = POLICIES[policy][0]
+    buffer = rc.ReplayBuffer(
+        envs * 8, num_envs=envs, priority=priority, retention=retention, seed=0
+    )
+    model, keys, issued = Model(8, envs, *POLICIES[policy]), {}, 0
+    drawn = deque(maxlen=24)  # names and keys, of rows that may be gone by now
+
+    def errors(count):
+        kinds = rng.choices([0, 0.5, 1e-8, 1e8, np.nan, None], [1, 2, 1, 1, 1, 10], k=count)
+        return np.array([rng.gauss() if kind is None else kind for kind in kinds], np.float32)
+
+    for done in range(1, operations + 1):
+        chance = rng.random()
+        rows = {row.name: row.error for row in model.rows()}
+        if chance < 0.35 or not rows:
+            steps = rng.randrange(2, 12) if chance < 0.01 else 1
+            names = issued + np.arange(envs * steps).reshape(envs, steps)
+            issued += names.size
+            given = errors(names.size).reshape(names.shape) if rng.random() < 0.5 else None
+            mask = errors(names.size).reshape(names.shape) > 0 if rng.random() < 0.3 else None
+            if steps == 1:
+                add(buffer, names[:, 0], td_error=given, mask=mask)
+            else:
+                add(buffer, names, "extend", td_error=given, mask=mask)
+            for t in range(steps):
+                taken = [True] * envs if mask is None else mask[:, t]
+                model.add(names[:, t], None if given is None else given[:, t], taken)
+        elif chance < 0.6 or not drawn:
+            batch = buffer.sample(4)
+            names = batch.obs.tolist()
+            assert batch.next_obs.tolist() == [-name for name in names]
+            masses = [(float(rows[name]) + 0.01) ** 0.7 for name in names]
+            for weight, mass in zip(batch.weight.tolist(), masses, strict=True):
+                assert math.isclose(weight, (min(masses) / mass) ** 0.6, rel_tol=1e-4)
+            for name, key in zip(names, batch.key.tolist(), strict=True):
+                assert keys.setdefault(name, key) == key
+                drawn.append((name, key))
+        elif chance < 0.99:
+            names, their_keys = zip(*rng.choices(drawn, k=4), strict=True)
+            if chance < 0.9:
+                buffer.update_priorities(np.array(their_keys), given := errors(4))
+                model.update(names, given)
+            else:
+                found = buffer.priorities(np.array(their_keys)).nan_to_num(-1).tolist()
+                assert found == [rows.get(name, -1) for name in names]
+        elif chance < 0.998:
+            buffer.compact(keep := rng.randrange(buffer.capacity + 1))
+            model.compact(keep // envs)
+        else:
+            buffer.resize(envs * (slots := rng.randrange(1, 16)))
+            model.resize(slots)
+        if done % 1000 == 0:
+            keys = {name: key for name, key in keys.items() if name in rows} | dict(drawn)
+            compare(buffer, model, keys, "batch")
+            compare_counters(buffer, model)
+            yield buffer
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_thousands_of_operations_on_one_buffer(policy):
+    *_, buffer = soak(policy, 2000)
+    assert buffer.stats()["dropped_updates"] > 100
+
+
+@pytest.mark.slow
+def test_a_million_operations_agree_with_the_model_in_flat_memory():
+    resident, blocks = [], []
+    for thousands, _ in enumerate(soak("top", 1_000_000), 1):
+        if thousands % 100 == 0:
+            gc.collect()
+            resident.append(psutil.Process().memory_info().rss)
+            blocks.append(sys.getallocatedblocks())
+    assert len(resident) == 10
+    # So a leak of 3 bytes an operation shows, or of one Python object for each resize.
+    assert max(resident) - resident[0] < 2 * 2**20
+    assert max(blocks) - blocks[0] < 1000

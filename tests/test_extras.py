@@ -1,0 +1,40 @@
+import importlib
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+# Each optional module, the package that it needs, and the extra that installs it.
+NEEDS = {
+    "replaycompact.plot": ("matplotlib", "plot"),
+    "replaycompact.spaces": ("gymnasium", "gymnasium"),
+    "replaycompact.integrations.gymnasium": ("gymnasium", "gymnasium"),
+    "replaycompact.integrations.cleanrl": ("gymnasium", "cleanrl"),
+    "replaycompact.integrations.sb3": ("stable_baselines3", "sb3"),
+    "replaycompact.integrations.torchrl": ("torchrl", "torchrl"),
+    "replaycompact.integrations.ray": ("ray", "ray"),
+}
+
+
+@pytest.mark.parametrize("module", NEEDS)
+def test_a_missing_extra_names_the_command_that_installs_it(module, monkeypatch):
+    package, extra = NEEDS[module]
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    with pytest.raises(ModuleNotFoundError, match=re.escape(f'pip install ".[{extra}]"')) as caught:
+        importlib.import_module(module)
+    assert caught.value.name == package
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert extra in project["optional-dependencies"]
+
+
+def test_nothing_advises_installing_by_name():
+    """The project is not on PyPI, where its name could be anyone's."""
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    sources = [*ROOT.glob("replaycompact/**/*.py"), *ROOT.glob("integrations/**/*.py")]
+    by_name = re.compile(r"""pip install (-\S+ )*[\\'"]*replaycompact(?!(\[.*?\])? @)""")
+    assert [path.name for path in pages + sources if by_name.search(path.read_text())] == []
