@@ -92,7 +92,7 @@ class _Draws:
         store, size = self.buffer._store, self._size
         if served not in self.stages:
             self.stages[served] = Stage(store.device, served, self._streams)
-        layout, stage = store.require_rows(), self.stages[served]
+        layout, stage = store.require_rows().served, self.stages[served]
         forms = [(column.stored, (size, *column.shape)) for column in layout.columns]
         *columns, weight, key = stage.open(
             (*forms, (torch.float32, (size,)), (torch.int64, (size,)))

@@ -101,8 +101,8 @@ class BackgroundWriter:
                 first["truncated"] = first["terminated"]
             with buffer._store.lock:
                 buffer._checked(first, td_error, mask, steps)
-        layout = buffer._store.layout
-        assert layout is not None
+        assert buffer._store.layout is not None
+        layout = buffer._store.layout.served
         if values["truncated"] is None:
             del values["truncated"]
 

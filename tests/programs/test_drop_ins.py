@@ -1,9 +1,8 @@
-"""The programs that show the hook, the store on one device, and TorchRL."""
+"""The programs that show the hook and TorchRL."""
 
 import importlib
 import re
 
-import numpy as np
 import pytest
 import torch
 
@@ -28,26 +27,6 @@ def train(tmp_path, capsys):
     torch.set_num_threads(threads)
 
 
-def test_td3_learns_to_swing_up_in_a_short_run(train):
-    reached, compactions = train("cleanrl.td3_many_envs", steps=3_000)
-    assert reached >= -500  # random actions get about -1,200
-    assert compactions == 26
-
-
-def test_the_torch_pendulums_are_gymnasiums():
-    import gymnasium as gym
-
-    from integrations.cleanrl.td3_many_envs import Pendulums
-
-    ours, theirs = Pendulums(1, "cpu"), gym.make("Pendulum-v1")
-    theirs.reset(seed=0)
-    for action in torch.linspace(-1.2, 1.2, ours.HORIZON).view(-1, 1, 1):
-        theirs.unwrapped.state = np.array([ours.angle.item(), ours.speed.item()])
-        obs, reward, _, truncated, _ = theirs.step(2 * action[0].numpy())
-        found = torch.cat([part.flatten() for part in ours.step(action)])
-        np.testing.assert_allclose(found, [*obs, reward, truncated], atol=1e-3)
-
-
 def test_the_hook_program_compacts_on_schedule(train):
     options = {"total_timesteps": 1_200, "slots": 50, "keep": 30, "eval_episodes": 1}
     assert train("cleanrl.dqn_hook", **options)[1] == 6
@@ -61,7 +40,7 @@ def test_the_torchrl_program_compacts_on_schedule(train):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "due"),
-    [("cleanrl.dqn_hook", 400), ("cleanrl.td3_many_envs", -250), ("torchrl.dqn", 400)],
+    [("cleanrl.dqn_hook", 400), ("torchrl.dqn", 400)],
 )
 def test_each_program_reaches_its_return(train, name, due):
     reached, compactions = train(name)

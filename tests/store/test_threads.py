@@ -1,5 +1,6 @@
 import multiprocessing
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -41,6 +42,65 @@ def test_sampling_beside_a_writer_never_sees_a_torn_row(fast_backend, two_thread
     assert buffer.stats()["compactions"] > 20
 
 
+@pytest.mark.parametrize("seconds", [0.2, pytest.param(60, marks=pytest.mark.slow)])
+def test_four_threads_that_add_sample_update_and_compact_tear_no_row(
+    fast_backend, two_threads, seconds
+):
+    if seconds > 1 and fast_backend.name == "torch":
+        pytest.skip("the lock is the same for every back end, so one soak for each device will do")
+    envs, rounds, stop = 256, [0] * 4, threading.Event()
+    buffer = fast_backend.buffer(64 * envs, num_envs=envs)
+
+    def error_of(names):
+        return (names % 1009 + 1).float()
+
+    def write(step):
+        # Names stay below 2^23, where float32 holds them and their halves exactly.
+        names = (envs * step + torch.arange(envs)) % 2**23
+        add(buffer, names, td_error=error_of(names))
+
+    def sample(_):
+        batch = buffer.sample(1024)
+        assert_whole(batch)
+        assert torch.equal(batch.obs, batch.key % 2**23)
+
+    def update(_):
+        batch = buffer.sample(256)
+        buffer.update_priorities(batch.key, 2 * error_of(batch.obs))
+        found = buffer.priorities(batch.key)
+        assert ((found == 2 * error_of(batch.obs)) | found.isnan()).all()
+
+    def compact(turn):
+        buffer.compact(envs * (1 + turn % 40))
+        rows = buffer.contents()
+        assert_whole(rows)
+        ratios = buffer.priorities(rows.key) / error_of(rows.obs)
+        assert ((ratios == 1) | (ratios == 2) | ratios.isnan()).all()
+
+    def repeat(role, call):
+        try:
+            while not stop.is_set():
+                call(rounds[role] + 1)
+                rounds[role] += 1
+        finally:
+            stop.set()
+
+    write(0)
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [pool.submit(repeat, *job) for job in enumerate([write, sample, update, compact])]
+        end = time.monotonic() + seconds
+        try:
+            while not stop.wait(0.05) and (time.monotonic() < end or min(rounds) < 10):
+                pass
+        finally:
+            stop.set()
+        for job in jobs:
+            job.result()
+    stats = buffer.stats()
+    assert stats["added"] == envs * (rounds[0] + 1)
+    assert stats["evictions"] > 0
+
+
 def compact_something_large(seed):
     """Large enough to be spread over threads, and in NumPy, whose calls are safe after a fork."""
     scores = np.random.default_rng(seed).random((3, 40_000))
@@ -63,6 +123,29 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(two_threads):
     process.start()
     process.join(120)
     assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_goes_on_with_its_parents_buffers(two_threads):
+    def steps():
+        for step in range(6):
+            history.append(torch.full((20_000, 8), step))
+            add(buffer, 20_000 * step + np.arange(20_000))
+            batch = buffer.sample(5000)
+            assert_whole(batch)
+            buffer.update_priorities(batch.key, batch.obs % 11)
+        return [*batch.key.tolist(), *history.window()[-1, :, 0].tolist()]
+
+    def child():
+        torch.set_num_threads(1)
+        results.put(steps())
+
+    buffer, history = rc.ReplayBuffer(80_000, num_envs=20_000), rc.HistoryBuffer(3, 20_000)
+    steps()
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    context.Process(target=child, daemon=True).start()
+    assert results.get(timeout=120) == steps()
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
