@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from .harness import Report, at_most, peak_bytes
@@ -11,7 +12,7 @@ from .workloads.lanes import Lanes
 def run(report: Report) -> None:
     lanes = Lanes(8 if report.small else 32, 8192, report.device)
     case = lanes.label
-    works = {
+    works: dict[str, Callable[[], None]] = {
         "discard": partial(lanes.compact, "discard"),
         "tail": partial(lanes.compact, "tail"),
         "topk": partial(lanes.topk, preallocated=False),

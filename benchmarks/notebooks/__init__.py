@@ -31,5 +31,5 @@ def start(name: str) -> Report:
 
 def hardware(report: Report) -> str:
     machine = describe(report.device)
-    cpu = f"{machine['cpu']}, {machine['threads']} threads"
+    cpu = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
     return f"{machine['gpu']}, with {cpu}" if machine["gpu"] else cpu

@@ -46,8 +46,8 @@ def _fields(row_bytes: int) -> dict[str, Any]:
 
 
 def _lanes(report: Report, envs: int, rows: int, row_bytes: int, keep: float) -> Lanes:
-    options = _fields(row_bytes) | {"share": keep, "cold": not report.small}
-    return Lanes(envs, rows // envs, report.device, **options)
+    slots, cold = rows // envs, not report.small
+    return Lanes(envs, slots, report.device, share=keep, cold=cold, **_fields(row_bytes))
 
 
 def compaction(
