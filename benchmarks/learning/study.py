@@ -79,6 +79,7 @@ CONFIRMING = {
     "PuddleWorld": Trial(tasks.PuddleWorld(), range(100, 124)),
     "CartPole, new seeds": Trial(tasks.CartPole(), range(100, 148)),
 }
+CONFIRMED = [RING, "KeepTop(0.75, 0.25)", "KeepRandom(0.75, 0.25)", LARGE]
 TRIALS = CHOOSING | CONFIRMING
 
 # Returns, [seeds, points], by trial and arm.
@@ -106,6 +107,19 @@ def run(
             path.with_suffix(".part").write_text(json.dumps(record).replace("]], ", "]],\n") + "\n")
             path.with_suffix(".part").replace(path)
             print(f"{name}: {arm}: {time.process_time() - start:.0f} CPU seconds", flush=True)
+
+
+def rerun(folder: Path, device: torch.device, *, small: bool = False) -> None:
+    """The whole study, or with `small` a few seconds of it, whose figures mean nothing."""
+    if small:
+        trials = {
+            name: Trial(TRIALS[name].task, range(4), steps=256, rows=128, points=2)
+            for name in ("CartPole", "PuddleWorld")
+        }
+        run(trials, CONFIRMED, folder, device)
+    else:
+        run(CHOOSING, ARMS, folder, device)
+        run(CONFIRMING, CONFIRMED, folder, device)
 
 
 def load(folder: Path = RESULTS) -> Results:

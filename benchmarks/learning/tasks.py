@@ -1,4 +1,4 @@
-"""Small control tasks, as pure NumPy functions of `[..., state]`, so that all seeds step at once."""
+"""Small control tasks, as NumPy functions of `[..., state]`, so that all seeds step at once."""
 
 from __future__ import annotations
 
@@ -80,7 +80,9 @@ class SparseAcrobot(Task):
         sin, cos = np.sin(lower), np.cos(lower)
         inertia, coupling = 3.5 + cos, 1.25 + cos / 2
         on_lower = 4.9 * np.sin(upper + lower)
-        on_upper = on_lower + 14.7 * np.sin(upper) - sin * lower_spin * (lower_spin / 2 + upper_spin)
+        on_upper = (
+            on_lower + 14.7 * np.sin(upper) - sin * lower_spin * (lower_spin / 2 + upper_spin)
+        )
         net = torque + coupling / inertia * on_upper - sin * upper_spin**2 / 2 - on_lower
         bend = net / (1.25 - coupling**2 / inertia)
         return np.stack([upper_spin, lower_spin, -(coupling * bend + on_upper) / inertia, bend], -1)

@@ -106,7 +106,8 @@ def train(
         )
         for seed in seeds
     ]
-    turns, returns = steps // ENVS, []
+    turns = steps // ENVS
+    returns: list[NDArray] = []
     for turn in range(1, turns + 1):
         if arm.refresh and len(buffers[0]) == buffers[0].capacity:
             refresh(agent, buffers)
