@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import checks, devices, kernels
@@ -40,6 +41,7 @@ class HistoryBuffer:
         self._backend = kernels.backend_name(backend, devices.parse("device", device))
         self._device = device = devices.resolve("device", device)
         self._frames: Tensor | None = None
+        self._form: tuple[torch.Size, torch.dtype, torch.device] | None = None
         self._lengths, self._rows, self._newest = (zeros(envs, torch.int64, device) for _ in "123")
         torch.arange(self._length - 1, envs * self._length, self._length, out=self._newest)
         self._chosen = zeros(envs, torch.bool, device)
@@ -50,16 +52,21 @@ class HistoryBuffer:
         Args:
             mask: False where an env takes no frame, and keeps its history as it is.
         """
-        data, frames = as_tensor("data", data), self._frames
+        data = as_tensor("data", data)
         if mask is not None:
             mask = self._flags("mask", as_tensor("mask", mask))
-        if frames is None:
-            frames = self._allocate(data)
+        if (data.shape, data.dtype, data.device) != self._form:
+            data = self._conform(data)
+        self._shift(data, mask)
+
+    def _conform(self, data: Tensor) -> Tensor:
+        frames = self._allocate(data) if self._frames is None else self._frames
         data = cast("data", shaped("data", data, (self._envs,), frames.shape[2:]), frames.dtype)
         if data.device != self._device:
             data = devices.moved(data, self._device)
-        self._frames = frames
-        self._shift(data, mask)
+        if self._frames is None:
+            self._frames, self._form = frames, (data.shape, data.dtype, data.device)
+        return data
 
     def _allocate(self, data: Tensor) -> Tensor:
         if not data.numel():
@@ -218,7 +225,7 @@ def _shift(
             data = data.clone(memory_format=torch.contiguous_format)
     _kernel(backend)(frames, lengths, data, None if mask is None else mask.contiguous())
     # A backward pass through an earlier window then fails, instead of using the new frames.
-    torch.autograd.graph.increment_version(frames)
+    increment_version((frames,))
 
 
 _operator = torch.library.custom_op(

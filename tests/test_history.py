@@ -270,6 +270,8 @@ def test_a_step_changes_nothing_on_the_host(backend):
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
 def test_a_step_compiles_whole_and_once(fast_backend, compiler):
+    if fast_backend.name == "torch":
+        pytest.skip("every back end is behind the same operator")
     torch.compiler.reset()
     loop = Loop(fast_backend)
     step = torch.compile(loop.step, fullgraph=True, backend=compiler)

@@ -38,18 +38,18 @@ class Args:
     max_delay: int = 2
     """an episode's actions arrive from 0 to this many steps late"""
     n_step: int = 1
-    gamma: float = 0.98
+    gamma: float = 0.96
     batch_size: int = 256
     width: int = 64
     """units in each hidden layer"""
-    learning_rate: float = 3e-3
+    learning_rate: float = 5e-3
     """the critics' at the start, and twice the actor's; both fall to 0"""
     learning_starts: int = 20
     """vector steps before the first update"""
-    tau: float = 0.15
+    tau: float = 0.1
     """how far the target critics move towards the critics at each policy update"""
     policy_frequency: int = 2
-    exploration_noise: float = 1.0
+    exploration_noise: float = 2.0
     """the most: each env has its own, from 0 up, which keeps a short buffer varied"""
     target_noise: float = 0.1
     eval_episodes: int = 1_000

@@ -123,6 +123,17 @@ def test_add_returns_at_once_until_the_queue_is_full_and_then_blocks():
         assert (writer.pending, numbers(buffer)) == (0, [0, 1, 2, 3])
 
 
+def test_shared_frames_pass_through_a_writer_and_a_prefetcher():
+    buffer = rc.ReplayBuffer(40, frames=rc.SharedFrames(4))
+    film = torch.arange(12, dtype=torch.uint8)[None, :, None].repeat(1, 1, 16)
+    with rc.BackgroundWriter(buffer) as writer, rc.Prefetcher(buffer, 5) as prefetcher:
+        for t in range(8):
+            writer.add(film[:, t : t + 4], [t], [0], film[:, t + 1 : t + 5], [False])
+        writer.flush()
+        batch = prefetcher._draws._carried(buffer.device)
+    assert torch.equal(batch.next_obs[..., 0].long(), batch.action[:, None] + torch.arange(1, 5))
+
+
 def test_each_of_several_producers_keeps_its_order():
     buffer = rc.ReplayBuffer(600)
     with rc.BackgroundWriter(buffer, depth=2) as writer, ThreadPoolExecutor(3) as pool:

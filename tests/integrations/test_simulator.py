@@ -64,6 +64,8 @@ def record(recorder, sim, finals):
 @pytest.mark.parametrize("finals", [True, False])
 @pytest.mark.parametrize("n", [1, 3])
 def test_rows_are_the_simulators_true_transitions(backend, n, finals):
+    if backend.interpreted and (n, finals) != (3, False):
+        pytest.skip("the interpreter is slow, and that case launches every kernel")
     buffer = backend.buffer(400, num_envs=4, n_step=n, gamma=GAMMA)
     sim, recorder = Counters(4, backend.device), Recorder(buffer)
     recorder.reset(sim.obs)
@@ -167,6 +169,7 @@ def test_a_refused_step_can_be_recorded_again(wrong, message):
     assert torch.equal(buffer.contents().obs, obs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("remedy", "waits"), [("none", True), ("ring", False), ("compact on schedule", False)]
 )
@@ -195,7 +198,7 @@ def test_where_a_wait_remains_without_final_observations(backend, remedy, waits)
     assert remedy == "ring" or "_move" in watch.launches
 
 
-@pytest.mark.parametrize("finals", [True, False])
+@pytest.mark.parametrize("finals", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_recording_compiles_whole(finals):
     torch.compiler.reset()
     buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4)

@@ -18,11 +18,14 @@ _RUN = 8192  # bytes that slide at once, and are still in the first cache for th
 
 
 def shift(frames: Tensor, lengths: Tensor, data: Tensor | None, mask: Tensor | None) -> None:
-    envs, length = frames.shape[:2]
-    total = frames.nbytes
-    source = (0, 0) if data is None else (data.data_ptr(), data.stride(0) * data.itemsize)
-    job = [frames.data_ptr(), lengths.data_ptr(), address_of(mask), *source]
-    _shift(envs, total, [*job, length, total // (envs * length)])
+    shape, total = frames.shape, frames.nbytes
+    size = total // (shape[0] * shape[1])
+    source = stride = 0
+    if data is not None:
+        source = data.data_ptr()
+        stride = size if data.is_contiguous() else data.stride(0) * data.itemsize
+    job = [frames.data_ptr(), lengths.data_ptr(), address_of(mask), source, stride, shape[1], size]
+    _shift(shape[0], total, job)
 
 
 @intrinsic
@@ -39,6 +42,12 @@ def _slide(_: Any, to: Any, source: Any, size: Any) -> Any:
 @helper
 def _chosen(mask: int, env: int) -> bool:
     return mask == 0 or at(mask, np.uint8)[env] != 0
+
+
+@helper
+def _copy_rows(to: int, step: int, source: int, stride: int, count: int, size: int) -> None:
+    for i in range(count):
+        copy_bytes(to + i * step, source + i * stride, size)
 
 
 @Parallel
@@ -62,11 +71,14 @@ def _shift(begin: int, end: int, job: int) -> None:
         else:
             # Neighbours slide as one. What spills from each into the last is overwritten below.
             _slide(start, start + size, (stop - begin) * block - size)
+            least = length
             for env in range(begin, stop):
-                to, source, count = frames + env * block, data + env * stride, lengths[env]
-                copy_bytes(to + block - size, source, size)
-                if count < length:
-                    lengths[env] = count + 1
-                    for place in range(length - 1 if count == 0 else 0):
-                        copy_bytes(to + place * size, source, size)
+                least = min(least, lengths[env])
+            _copy_rows(
+                start + block - size, block, data + begin * stride, stride, stop - begin, size
+            )
+            for env in range(begin, stop if least < length else begin):
+                if lengths[env] == 0:
+                    _copy_rows(frames + env * block, size, data + env * stride, 0, length - 1, size)
+                lengths[env] = min(lengths[env] + 1, length)
         begin = stop
