@@ -330,8 +330,8 @@ class RowStore:
                 positions = self.kernels.find(self.state, part)
                 found = positions >= 0
                 columns = self.rows_at(positions[found])
-            if len(keys := part[found]):
-                yield columns, keys
+            if len(left := part[found]):
+                yield columns, left
 
     def rows_at(self, positions: Tensor) -> list[Tensor]:
         assert self.layout is not None

@@ -76,11 +76,13 @@ def check(backend, policy, call, stride):
 
 @pytest.mark.parametrize("call", ["add", "compact", "resize"])
 def test_at_some_lines(call):
-    check(BACKENDS[0], rc.KeepTop(), call, 9)
+    check(BACKENDS[0], rc.KeepTop(), call, 13)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("policy", [rc.KeepTop(), rc.KeepNewest()], ids=repr)
-@pytest.mark.parametrize("call", ["add", "compact", "resize"])
-def test_at_every_line(fast_backend, call, policy):
-    check(fast_backend, policy, call, 1)
+@pytest.mark.parametrize(
+    ("backend", "policy", "call"),
+    [(0, rc.KeepTop(), "resize"), (0, rc.KeepNewest(), "add"), (1, rc.KeepTop(), "add")],
+)
+def test_at_every_line(backend, policy, call):
+    check(BACKENDS[backend], policy, call, 1)

@@ -42,11 +42,12 @@ def test_the_default_pool_holds_nine_tenths_of_the_unshared_rows(policy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "policy", [rc.KeepTop(), rc.KeepTop(0.9, 0), rc.KeepRandom(0.5, 0), rc.KeepNewest()], ids=repr
+    "policy", [rc.KeepTop(), rc.KeepTop(0.9, 0), rc.KeepRandom(), rc.KeepNewest()], ids=repr
 )
-@pytest.mark.parametrize("options", [{"n_step": 3}, {"stack": 1}, {"episode": 20}], ids=repr)
+@pytest.mark.parametrize("options", [{}, {"episode": 20}, {"n_step": 3}, {"stack": 1}], ids=repr)
 def test_so_it_does_in_other_settings(policy, options):
-    assert share_of_rows(policy, slots=2048, laps=8, **options) >= 0.9
+    print(share := share_of_rows(policy, slots=2048, laps=8, **options))
+    assert share >= 0.9
 
 
 @pytest.mark.parametrize("padding", ["zero", "repeat"])
