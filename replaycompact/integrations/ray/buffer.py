@@ -67,9 +67,9 @@ class ShardedReplayBuffer:
         gamma: float = 0.99,
         storage_dtypes: Mapping[str, torch.dtype] | None = None,
         seed: int | None = None,
-        write_batch: int = 4096,
+        write_batch: int = 8192,
         max_in_flight: int = 4,
-        prefetch: int = 8,
+        prefetch: int = 16,
         timeout: float = 120.0,
         shard_options: ShardOptions = None,
     ) -> None:
@@ -198,12 +198,15 @@ class ShardedReplayBuffer:
                 self._served = layout, self.sample_device
         layout, device = self._served
         low = low if self._law.by_buffer else masses.min()
-        weights = np.minimum(low / masses.astype(np.float64), 1) ** beta
+        weights = np.minimum(low / masses, 1) ** beta
         weight, key = torch.from_numpy(weights.astype(np.float32)), torch.from_numpy(keys)
         columns = [
-            torch.from_numpy(array).view(column.stored).view(size, *column.shape)
+            torch.frombuffer(array.data, dtype=column.stored)
             for array, column in zip(raw, layout.columns, strict=True)
         ]
+        for i, column in enumerate(layout.columns):
+            if column.shape:
+                columns[i] = columns[i].view(size, *column.shape)
         if out is None:
             return transitions.batch_of(layout, columns, weight, key, device)
         targets = transitions.targets_in(out, layout, size, device)

@@ -8,12 +8,13 @@ a second request, but never biases a batch.
 from __future__ import annotations
 
 import time
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from .links import Call, Link, Links
-from .messages import Settings
+from .messages import Settings, split
 from .outbox import Outbox
 from .stage import MESSAGE_BYTES
 
@@ -25,52 +26,49 @@ class Order(NamedTuple):
     """Draws that have been asked for."""
 
     calls: list[Call]
-    rows: int
+    size: int
+    batches: int
     sent: float
 
 
 class Taken(NamedTuple):
+    """One batch."""
+
     columns: list[np.ndarray]  # uint8 [batch, bytes]
     keys: np.ndarray
     masses: np.ndarray
     low: float  # the least positive mass of all shards
 
 
-class Lot:
-    """The rows of an order, copied out of Ray's memory, to be cut into batches."""
+def cut(order: Order, rng: np.random.Generator) -> deque[Taken]:
+    """As many batches as the answers to an order are sure to fill, copied out of Ray's memory."""
+    answers = [(call.status, call.value) for call in order.calls if call.status and call.value]
+    if not answers:
+        return deque()
+    size, low = order.size, min(status.low for status, _ in answers)
+    masses = np.array([status.mass for status, _ in answers])
+    draws = [split(*drawn) for _, drawn in answers]
+    # By the most that a batch could take, since refusing only the unlucky ones would be a bias.
+    most = np.ceil(size * (masses / masses.sum()))
+    batches = min(order.batches, int(([len(draw[0]) for draw in draws] // most).min()))
 
-    def __init__(self, order: Order) -> None:
-        answers = [(call.status, call.value) for call in order.calls if call.status and call.value]
-        self.left, self.sent = order.rows if answers else 0, order.sent
-        if not answers:
-            return
-        statuses, draws = zip(*answers, strict=True)
-        masses = np.array([status.mass for status in statuses])
-        self._shares, self._low = masses / masses.sum(), min(status.low for status in statuses)
-        self._edges = np.append(0, masses.cumsum() / masses.cumsum()[-1])
-        columns = zip(*((*d.columns, d.keys, d.masses) for d in draws), strict=True)
-        self._columns = [np.concatenate(column) for column in columns]
-        self.row_bytes = sum(column[0].nbytes for column in self._columns)
-        counts = np.array([len(draw.keys) for draw in draws])
-        self._stops = counts.cumsum()
-        self._next = self._stops - counts
-
-    def covers(self, size: int) -> bool:
-        # By the most that a batch could take, since refusing only unlucky ones would be a bias.
-        return size <= self.left and bool(
-            (np.ceil(size * self._shares) <= self._stops - self._next).all()
-        )
-
-    def take(self, size: int, rng: np.random.Generator) -> Taken:
-        # One offset for all strata gives each shard its share to within a row.
-        edges = (self._edges * size + rng.random()).astype(np.int64).clip(max=size)
-        counts = edges[1:] - edges[:-1]
-        index = (self._next - edges[:-1]).repeat(counts) + np.arange(size)
-        rng.shuffle(index)
-        self._next += counts
-        self.left -= size
-        *columns, keys, masses = (column.take(index, 0) for column in self._columns)
-        return Taken(columns, keys, masses, self._low)
+    # One offset for all of a batch's strata gives each shard its share to within a row.
+    ends = masses.cumsum() / masses.cumsum()[-1] * size + rng.random((batches, 1))
+    counts = np.diff(ends.astype(np.int64).clip(max=size), prepend=0)
+    if len(draws) == 1:
+        columns = [column[: batches * size].copy() for column in draws[0]]
+    else:
+        columns = [np.empty(batches * size, column.dtype) for column in draws[0]]
+        places = rng.permuted(np.arange(batches * size).reshape(batches, size), axis=1).ravel()
+        owners = np.tile(np.arange(len(draws)), batches).repeat(counts.ravel())
+        for owner, draw in enumerate(draws):
+            own = places[owners == owner]
+            for column, source in zip(columns, draw, strict=True):
+                column.put(own, source[: len(own)])
+    keys = columns[0].view(np.int64).reshape(batches, size)
+    masses = columns[1].view(np.float32).reshape(batches, size).astype(np.float64)
+    fields = [c.view(np.uint8).reshape(batches, size, c.itemsize) for c in columns[2:]]
+    return deque(Taken([f[i] for f in fields], keys[i], masses[i], low) for i in range(batches))
 
 
 class Draws:
@@ -78,34 +76,42 @@ class Draws:
         self, settings: Settings, links: Links, outbox: Outbox, rng: np.random.Generator
     ) -> None:
         self._prefetch, self._links, self._outbox, self._rng = settings.prefetch, links, outbox, rng
-        self._lot: Lot | None = None
+        self._ready: deque[Taken] = deque()
         self._coming: Order | None = None
-        self._row_bytes = MESSAGE_BYTES  # until a row has been seen
+        self._size, self._sent, self._batch_bytes = 0, 0.0, MESSAGE_BYTES
 
     def forget(self) -> None:
         """Drop what has been prefetched."""
-        self._lot = self._coming = None
+        self._ready, self._coming = deque(), None
 
     def take(self, size: int) -> Taken:
-        lot = self._lot
-        if lot is None or not lot.covers(size) or _stale(lot.sent):
-            self._lot = None
-            self._lot = lot = self._next(size)
-            self._row_bytes = lot.row_bytes
-            if self._prefetch:
-                self._coming = self._order(size)
-        return lot.take(size, self._rng)
+        if size != self._size:
+            # Nothing is fetched ahead until a size is asked for twice running.
+            self.forget()
+            self._ready, self._size = self._next(size, 1, ahead=False), size
+            self._batch_bytes = sum(column.nbytes for column in self._ready[0].columns)
+        elif not self._ready or _stale(self._sent):
+            batches = max(min(self._prefetch, MESSAGE_BYTES // self._batch_bytes), 1)
+            self._ready = deque()
+            self._ready = self._next(size, batches, ahead=self._prefetch > 0)
+        return self._ready.popleft()
 
-    def _next(self, size: int) -> Lot:
-        coming, self._coming = self._coming, None
-        if coming and not _stale(coming.sent) and (lot := self._receive(coming)).covers(size):
-            return lot
-        self._links.revive()
-        lot = self._receive(self._order(size))
-        while not lot.covers(size):
-            self._links.until("sample", self._worth_asking)
-            lot = self._receive(self._order(size, guess=False))
-        return lot
+    def _next(self, size: int, batches: int, *, ahead: bool) -> deque[Taken]:
+        order, self._coming = self._coming, None
+        if order is None or _stale(order.sent):
+            self._links.revive()
+            order = self._order(size, batches)
+        self._links.wait_for("sample", order.calls)
+        if ahead:  # now, so that the shards work while this order is cut
+            self._coming = self._order(size, batches)
+        while not (ready := cut(order, self._rng)):
+            # The masses have shifted, or there were no rows. A whole batch from each is enough.
+            self._coming, order = None, self._order(size, 1, guess=False)
+            self._links.wait_for("sample", order.calls)
+            if not any(call.value for call in order.calls):
+                self._links.until("sample", self._worth_asking)
+        self._sent = order.sent
+        return ready
 
     def _worth_asking(self) -> bool:
         up = self._links.up()
@@ -119,10 +125,9 @@ class Draws:
             "a row waits for its later steps."
         )
 
-    def _order(self, size: int, *, guess: bool = True) -> Order:
+    def _order(self, size: int, batches: int, *, guess: bool = True) -> Order:
         self._outbox.send_own_rows("sample")
         up, sent = self._links.up(), time.monotonic()
-        batches = max(min(self._prefetch, MESSAGE_BYTES // size // self._row_bytes) * guess, 1)
         total = sum(link.status.mass for link in up if link.status)
 
         def count(link: Link) -> int:
@@ -130,11 +135,7 @@ class Draws:
                 return size * batches
             return min(int(size * _SPARE * link.status.mass / total) + 1, size) * batches
 
-        return Order([self._outbox.request(link, count(link)) for link in up], size * batches, sent)
-
-    def _receive(self, order: Order) -> Lot:
-        self._links.wait_for("sample", order.calls)
-        return Lot(order)
+        return Order([self._outbox.request(link, count(link)) for link in up], size, batches, sent)
 
 
 def _stale(sent: float) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import pickle
 import secrets
 import time
 import warnings
@@ -28,6 +29,7 @@ class Call:
     done: bool = False
     status: Status | None = None  # still None once it is done, if it failed
     value: Any = None
+    rows: Any = None  # a block's, or a reference to them, kept in case they must be sent again
 
 
 @dataclass(eq=False)
@@ -44,7 +46,7 @@ class Link:
 class Links:
     def __init__(self, actors: list[Any], ledger: Ledger, timeout: float) -> None:
         self.all = [Link(index, actor) for index, actor in enumerate(actors)]
-        self.returned: deque[Request] = deque()  # those that their shard never took
+        self.returned: deque[tuple[Request, Any]] = deque()  # never taken, and their rows
         self._ledger, self.timeout = ledger, timeout
         self._number, self._answers, self.closed = secrets.randbits(62), 0, False
 
@@ -56,10 +58,11 @@ class Links:
         if self.closed or not ray.is_initialized():
             raise closed()
 
-    def send(self, link: Link, request: Request) -> Call:
+    def send(self, link: Link, request: Request, rows: Any) -> Call:
         request.number = self._number = self._number + 1
-        call = self.call(link, "serve", request)
-        call.request = request
+        # Ray passes bytes as they are, and anything else through a slower pickler than this.
+        call = self.call(link, "serve", pickle.dumps(request, 5), rows)
+        call.request, call.rows = request, rows
         return call
 
     def call(self, link: Link, method: str, *args: Any) -> Call:
@@ -117,14 +120,14 @@ class Links:
     def _settle(self, link: Link) -> None:
         call = link.calls[0]
         try:
-            status, value = ray.get(call.ref)
+            fields, value = ray.get(call.ref)
         except RayError as error:
             self._fail(link, call, error)
             return
         link.calls.popleft()
-        before = link.status
+        before, status = link.status, Status(*fields)
         call.status, call.value, call.done = status, value, True
-        call.ref = call.request = None
+        call.ref = call.request = call.rows = None
         link.status, link.heard, link.down = status, max(link.heard, call.sent), None
         self._answers += 1
         if status.trouble and not (before and before.trouble == status.trouble):
@@ -135,7 +138,7 @@ class Links:
         link.calls.popleft()
         call.done = True
         if request and request.changes and request.number not in taken:
-            self.returned.append(request)
+            self.returned.append((request, call.rows))
         if isinstance(error, RayTaskError) and (link.down is None or request):
             error.add_note(f"Shard {link.index} raised this, perhaps for an earlier call.")
             raise error

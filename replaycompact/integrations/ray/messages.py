@@ -57,7 +57,7 @@ class Updates(NamedTuple):
 class Request:
     """Work for a shard, which does it in this order."""
 
-    block: Block | None = None
+    errors: np.ndarray | None = None  # a block's, whose rows travel beside the request
     elsewhere: int = EMPTY  # the other shards' largest measured error, as in `State.errors`
     updates: Updates | None = None
     draw: int = 0
@@ -68,15 +68,19 @@ class Request:
 
     @property
     def changes(self) -> bool:
-        return bool(self.block or self.updates or self.undelivered or self.nonfinite)
+        return self.errors is not None or bool(self.updates or self.undelivered or self.nonfinite)
 
 
-class Drawn(NamedTuple):
-    """A shard's own stratified draw, in random order."""
+def split(draw: np.ndarray, widths: list[int]) -> list[np.ndarray]:
+    """The columns that lie end to end in a draw's bytes: keys, masses, and then the fields.
 
-    columns: list[np.ndarray]  # uint8 [count, bytes]
-    keys: np.ndarray
-    masses: np.ndarray
+    Ray's cost is by the array, so a draw travels as one. Each element here is a whole row's part.
+    """
+    count, start, columns = len(draw) // sum(widths), 0, []
+    for width in widths:
+        columns.append(draw[start : start + count * width].view(f"V{width}"))
+        start += count * width
+    return columns
 
 
 class Status(NamedTuple):
@@ -89,7 +93,7 @@ class Status(NamedTuple):
     trouble: str | None  # why it could not restart from its checkpoint
 
 
-Answer = tuple[Status, Any]
+Answer = tuple[tuple[Any, ...], Any]  # a `Status` as a plain tuple, which pickles faster
 
 
 @dataclass

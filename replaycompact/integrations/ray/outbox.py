@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import time
+from typing import Any
 
 import numpy as np
+import ray
 
 from ...kernels.state import EMPTY
 from .links import Call, Link, Links
-from .messages import Request, Settings, Updates
+from .messages import Block, Request, Settings, Updates
 from .stage import Stage
 
 _HELD_UPDATES = 1 << 16
+_INLINE_BYTES = 100_000  # Ray sends less than this inside the call
 _FRESH_SECONDS = 1.0  # for which another shard's largest error is taken on trust
 
 
@@ -68,7 +71,10 @@ class Outbox:
                 elsewhere = peak
             if not self._has_room(link):
                 return False
-            self._send(link, Request(block, elsewhere))
+            # The rows may be the stage's own memory, so one of these is their only copy.
+            self._links.require_open()
+            rows = ray.put(block.rows) if block.rows.nbytes > _INLINE_BYTES else block.rows.copy()
+            self._send(link, Request(block.errors, elsewhere), rows)
             blocks[0] = blocks[0].part(count, None)
             if not len(blocks[0].rows):
                 blocks.popleft()
@@ -112,8 +118,8 @@ class Outbox:
             return None
         peaks = [link.status.peak for link in others if link.status]
         for request in (call.request for link in others for call in link.calls):
-            if request and request.block:
-                peaks.append(int(request.block.errors.max()))
+            if request and request.errors is not None:
+                peaks.append(int(request.errors.max()))
         return max([EMPTY, *peaks])
 
     def _has_room(self, link: Link) -> bool:
@@ -123,18 +129,19 @@ class Outbox:
         self._nonfinite += self._stage.nonfinite()
         return bool(self._undelivered or self._nonfinite)
 
-    def _send(self, link: Link, request: Request) -> Call:
+    def _send(self, link: Link, request: Request, rows: Any = None) -> Call:
         if self._owes():
             request.undelivered, request.nonfinite = self._undelivered, self._nonfinite
             self._undelivered = self._nonfinite = 0
-        return self._links.send(link, request)
+        return self._links.send(link, request, rows)
 
     def _take_back(self) -> None:
         """Rows that a shard never took can go to any other. Its updates cannot."""
         while self._links.returned:
-            request = self._links.returned.pop()
-            if request.block:
-                self._stage.blocks.appendleft(request.block)
+            request, rows = self._links.returned.pop()
+            if request.errors is not None:
+                rows = rows if isinstance(rows, np.ndarray) else ray.get(rows).copy()
+                self._stage.blocks.appendleft(Block(rows, request.errors))
             self._undelivered += len(request.updates.keys) if request.updates else 0
             self._undelivered += request.undelivered
             self._nonfinite += request.nonfinite

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import warnings
 
 import numpy as np
@@ -11,7 +12,7 @@ from ...buffer import ReplayBuffer
 from ...kernels.state import NO_ERROR, NONFINITE, Write
 from .keys import Keys
 from .ledger import Ledger
-from .messages import Answer, Block, Drawn, Mark, Request, Settings, Status, Updates
+from .messages import Answer, Block, Mark, Request, Settings, Status, Updates
 
 
 class Shard:
@@ -76,9 +77,10 @@ class Shard:
 
     def _answer(self, value: object) -> Answer:
         state = self._store.state
-        top = slice(state.levels[-1], None)
-        mass, low = float(state.sums[top].sum()), float(state.lows[top].amin())
-        return Status(int(state.lengths[0]), mass, low, int(state.peak()), self._trouble), value
+        top = state.levels[-1]
+        sums, lows, peaks = (t[top:].cpu().numpy() for t in (state.sums, state.lows, state.peaks))
+        size, mass, low = int(state.lengths), float(sums.sum()), float(lows.min())
+        return tuple(Status(size, mass, low, int(peaks.max()), self._trouble)), value
 
     def prepare(self) -> Answer:
         """Raise what kept the shard from starting, and allocate its rows if their form is known."""
@@ -92,9 +94,11 @@ class Shard:
             self._buffer._define(layout)
             self._buffer._fixed = True
 
-    def serve(self, request: Request) -> Answer:
+    def serve(self, pickled: bytes, packed: np.ndarray | None) -> Answer:
         self._prepare()
-        block, updates, journal = request.block, request.updates, self._journal
+        request: Request = pickle.loads(pickled)
+        block = None if packed is None or request.errors is None else Block(packed, request.errors)
+        updates, journal = request.updates, self._journal
         if request.changes:
             rows = len(block.rows) if block else 0
             journal.rows, journal.serial = journal.rows + rows, journal.serial + rows
@@ -120,24 +124,39 @@ class Shard:
             errors = torch.from_numpy(bits).view(torch.float32).to(store.device)[None]
         if elsewhere >= 0:
             peaks = torch.full((count,), elsewhere, dtype=torch.int32, device=store.device)
-        store.extend(Write(sources, count, errors, None, peaks))
+        write = Write(sources, count, errors, None, peaks)
+        if block.errors.min() >= 0 and store.bound + count <= store.state.slots:
+            store.release(write, count, masked=False)  # no row inherits an error
+        else:
+            store.extend(write)
 
     def _update(self, updates: Updates) -> None:
-        cuts = np.flatnonzero(np.diff(updates.calls)) + 1
-        keys = np.split(self._keys.inner(updates.keys), cuts)
-        for inner, errors in zip(keys, np.split(updates.errors.copy(), cuts), strict=True):
-            self._store.update(inner, errors)
-            self._applied += len(inner)
+        """All the calls as one, in which an error that a later call replaces counts as 0."""
+        keys, errors, calls = updates
+        _, same = np.unique(keys, return_inverse=True)
+        last = np.zeros(len(keys), np.int64)
+        np.maximum.at(last, same, calls)
+        self._store.update(self._keys.inner(keys), errors * (calls == last[same]))
+        self._applied += len(keys)
 
-    def _draw(self, count: int) -> Drawn:
-        store = self._store
-        columns = store.require_rows().empty(count, store.device)
-        weight = torch.empty(count, dtype=torch.float32, device=store.device)
-        key = torch.empty(count, dtype=torch.int64, device=store.device)
-        store.sample(columns, weight, key, 0)
-        masses = store.state.masses[store.kernels.find(store.state, key)]
-        raw = [column.view(count, -1).view(torch.uint8).cpu().numpy() for column in columns]
-        return Drawn(raw, self._keys.outer(key.cpu().numpy()), masses.cpu().numpy())
+    def _draw(self, count: int) -> tuple[np.ndarray, list[int]]:
+        """A stratified draw in random order, as `split` takes it."""
+        store, layout = self._store, self._store.require_rows()
+        widths = [8, 4, *(width for _, width in layout.places)]
+        draw = torch.empty(count * sum(widths), dtype=torch.uint8, device=store.device)
+        raw_keys, raw_masses, *columns = draw.split([count * width for width in widths])
+        key, masses = raw_keys.view(torch.int64), raw_masses.view(torch.float32)
+        # A GPU's kernels count on aligned columns.
+        targets = columns if draw.is_cpu else layout.empty(count, store.device)
+        store.sample(targets, masses, key, 0)
+        for column, target in zip(columns, targets, strict=True):
+            if target is not column:
+                column.copy_(target.view(-1).view(torch.uint8))
+        torch.index_select(store.state.masses, 0, store.kernels.find(store.state, key), out=masses)
+        result = draw.cpu().numpy()
+        keys = result[: 8 * count].view(np.int64)
+        keys[:] = self._keys.outer(keys)
+        return result, widths
 
     def priorities(self, keys: np.ndarray) -> Answer:
         self._prepare()

@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...buffer import ReplayBuffer
-from ...kernels.state import NONFINITE
+from ...kernels.state import NONFINITE, Write
 from ...priority import Uniform
 from ...retention import KeepTop
 from ...store.layout import Layout
@@ -15,8 +17,8 @@ from ...store.rows import RowStore
 from .ledger import Ledger
 from .messages import Block, Settings
 
-# Enough that a call's fixed cost vanishes beside its copies, and little for Ray's object store.
-MESSAGE_BYTES = 1 << 22
+# Enough that a call's fixed cost vanishes beside its copies in Ray.
+MESSAGE_BYTES = 1 << 23
 
 
 class _Outvoted(Exception):
@@ -67,13 +69,29 @@ class Stage(RowStore):
         self.adopt(self.allocate((steps + self.slack) * self.envs), 0)
         super().define(layout)
 
+    def extend(self, write: Write) -> None:
+        steps = write.steps or 0
+        if write.order is None and 0 < steps <= self.state.slots - self.bound:
+            self.release(write, steps, masked=False)  # what unmeasured rows inherit is moot here
+        else:
+            super().extend(write)
+
+    def _write(self, write: Write) -> None:
+        if self.blocks and np.may_share_memory(self.blocks[-1].rows, self.state.rows.numpy()):
+            self.blocks[-1] = self.blocks[-1]._replace(rows=self.blocks[-1].rows.copy())
+        super()._write(write)
+
     def compact(self, keep: int) -> None:
-        """Move all the finished rows to `blocks`, oldest first."""
+        """Move all the finished rows to `blocks`, oldest first.
+
+        Most are sent before the next write, so they are copied only if that comes first.
+        """
         state = self.state
         if count := int(state.lengths.numpy().max()) * self.envs:
             live = state.keys.numpy()[:count] >= 0
             rows = state.rows.numpy().reshape(-1, state.row_bytes)[:count]
-            self.blocks.append(Block(rows.compress(live, 0), state.errors.numpy()[:count][live]))
+            rows = rows if live.all() else rows.compress(live, 0)
+            self.blocks.append(Block(rows, state.errors.numpy()[:count][live]))
         super().compact(0)
 
     def nonfinite(self) -> int:

@@ -217,14 +217,14 @@ def test_prefetched_batches_go_stale_by_count_by_time_and_by_flush(make, monkeyp
     keys = torch.tensor(list(keys_by_id(buffer).values()))
 
     def stale_batches(row, then=lambda: None):
-        for _ in range(4):
+        for _ in range(5):
             buffer.sample(32)
         buffer.update_priorities(keys, torch.eye(4)[row])
         then()
         return sum(bool((buffer.sample(32).action != row).any()) for _ in range(12))
 
     monkeypatch.setattr(draws, "_STALE_SECONDS", PATIENCE)
-    assert 3 <= stale_batches(0) < 6
+    assert stale_batches(0) == 5
     assert stale_batches(1, buffer.flush) == 0
     assert stale_batches(2, lambda: monkeypatch.setattr(draws, "_STALE_SECONDS", 0)) == 0
 
@@ -612,6 +612,6 @@ def test_the_cluster_uses_loopback_alone(make):
 def test_the_examples_in_the_docs_run(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (Path(__file__).parents[3] / "docs/ray.md").read_text()
-    blocks = [block.split("```")[0] for block in page.split("```python\n")[1:]]
+    blocks = [block.split("```")[0] for block in page.split("```py\n")[1:]]
     exec("\n".join(blocks), names := {"__name__": "__main__"})
     assert len(names["batch"]) == 256
