@@ -78,8 +78,11 @@ CONFIRMING = {
     "FrozenLake": Trial(tasks.FrozenLake(), range(100, 124)),
     "PuddleWorld": Trial(tasks.PuddleWorld(), range(100, 124)),
     "CartPole, new seeds": Trial(tasks.CartPole(), range(100, 148)),
+    "Acrobot, new seeds": Trial(tasks.SparseAcrobot(), range(100, 132)),
+    "Pendulum, new seeds": Trial(tasks.Pendulum(), range(100, 124)),
+    "long noisy CartPole": Trial(tasks.NoisyCartPole(), range(200, 212), steps=128_000),
 }
-CONFIRMED = [RING, "KeepTop(0.75, 0.25)", "KeepRandom(0.75, 0.25)", LARGE]
+CONFIRMED = [RING, "KeepTop(0.75, 0.25)", "KeepTop(0.75, 0.5)", "KeepRandom(0.75, 0.25)", LARGE]
 TRIALS = CHOOSING | CONFIRMING
 
 # Returns, [seeds, points], by trial and arm.
