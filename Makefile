@@ -19,7 +19,7 @@ bench: .venv/with-bench .venv/kernels
 	$(BIN)/python -m benchmarks
 
 notebooks: .venv/with-notebooks .venv/kernels
-	$(BIN)/jupyter lab --ip=127.0.0.1 --ServerApp.default_url=/lab/tree/notebooks/tour.ipynb $(JUPYTER_FLAGS)
+	$(BIN)/jupyter lab --ip=127.0.0.1 --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(JUPYTER_FLAGS)
 
 rerun-notebooks: .venv/with-notebooks .venv/kernels
 	$(BIN)/python -m benchmarks.notebooks
