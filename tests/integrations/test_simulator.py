@@ -236,8 +236,10 @@ def test_recording_replays_from_a_cuda_graph(backend):
 def test_brax_rows_follow_its_physics_when_its_arrays_are_donated(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     jax, brax = pytest.importorskip("jax"), pytest.importorskip("brax.envs")
-    envs, steps, gamma = 8, 45, 0.9
-    env = brax.create("inverted_pendulum", episode_length=10, batch_size=envs, backend="spring")
+    # Brax 0.14 checks model files by fields that newer MuJoCo lacks. The physics does not use them.
+    monkeypatch.setattr("brax.io.mjcf.validate_model", lambda model: None)
+    envs, steps, gamma = 16, 45, 0.9
+    env = brax.create("inverted_pendulum", episode_length=13, batch_size=envs, backend="spring")
     step = jax.jit(env.step, donate_argnums=0)
     state = jax.tree.map(jax.numpy.array, jax.jit(env.reset)(jax.random.key(0)))
 
