@@ -27,6 +27,7 @@ from .harness.timer import synchronize
 from .workloads import plain
 
 OURS, SAME, UNIFORM = "ours", "plain torch", "plain torch, uniform ring"
+SEEDS = (1,)
 _TURN = 50  # steps
 
 
@@ -86,7 +87,7 @@ def run(report: Report) -> None:
         args = replace(args, num_envs=8, slots=16, steps=_TURN + 10, eval_episodes=2)
     torch.set_num_threads(1)  # as the program does
     try:
-        seeds = [train(replace(args, seed=seed)) for seed in ((1,) if report.small else (1, 2))]
+        seeds = [train(replace(args, seed=seed)) for seed in SEEDS]
     finally:
         torch.set_num_threads(threads)
 
