@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,7 @@ from ..kernels.pool import Part, Stacks
 from ..kernels.state import State
 from ..store.layout import Column, Field, Layout
 from .options import SharedFrames
-
-_LARGE = 1 << 22  # bytes, from which NumPy asks for huge pages
+from .served import ServedLayout
 
 
 class Shared(NamedTuple):
@@ -29,18 +27,6 @@ class Shared(NamedTuple):
         if (run := self.runs.get(tensor.stride()[1:])) is None:
             return Stacks(tensor.contiguous(), self.part.run)
         return Stacks(tensor, run)
-
-
-class _Served(Layout):
-    def empty(self, count: int, device: torch.device) -> list[Tensor]:
-        if count * self.row_bytes < _LARGE or device.type != "cpu":
-            return super().empty(count, device)
-        # Faulting in a large batch's small pages takes longer than filling them.
-        arrays = (torch.from_numpy(np.empty(count * c.nbytes, np.uint8)) for c in self.columns)
-        return [
-            array.view(column.stored).view(count, *column.shape)
-            for array, column in zip(arrays, self.columns, strict=True)
-        ]
 
 
 class SharedLayout(Layout):
@@ -76,7 +62,7 @@ class SharedLayout(Layout):
                 for name, (spec, own) in served.fields.items()
             }
         )
-        self.served = _Served(served.fields, strided={columns[i].name for i in taken})
+        self.served = ServedLayout(served.fields, strided={columns[i].name for i in taken})
 
     def cells(self, state: State, shared: Shared | None = None) -> list[Tensor]:
         """Every row's cells for `obs` and for `next_obs`, as `[capacity + 1, stack]` views."""

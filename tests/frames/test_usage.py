@@ -52,6 +52,16 @@ def test_large_batches(frame):
     assert_same(ours.sample(151), plain.sample(151))
 
 
+def test_a_batchs_memory_is_used_again_only_when_nothing_refers_to_it():
+    buffer = rc.ReplayBuffer(20, frames=FOUR, seed=0)
+    Stream(1, (1, 84, 84)).feed(10, buffer)
+    for keep in (lambda x: x[1:], torch.Tensor.numpy, torch.Tensor.detach, torch.from_dlpack):
+        kept = keep(buffer.sample(8).obs)
+        before = np.asarray(kept).copy()
+        assert len({buffer.sample(8).obs.data_ptr() for _ in range(3)}) == 1
+        assert np.array_equal(kept, before)
+
+
 def test_chosen_keys_of_a_nested_observation(backend):
     frames = rc.SharedFrames(2, dim=-1, keys=["camera", "arm"])
     ours, plain = pair(backend.buffer, frames, n_step=2)
