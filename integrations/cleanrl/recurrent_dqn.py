@@ -61,7 +61,7 @@ class Recall(gym.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         answered = self.left == 0
         self.left -= 1
-        obs = self.show(self.np_random.integers(SIGNS), first=False)
+        obs = self.show(int(self.np_random.integers(SIGNS)), first=False)
         return obs, float(answered and action == self.sign), answered, False, {}
 
     def show(self, sign: int, first: bool) -> np.ndarray:

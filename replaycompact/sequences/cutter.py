@@ -91,9 +91,13 @@ class Cutter:
         given = 2 * images + len(s.state)
         made = s.discounts, self._true, self._no_error if error is None else error
         step = Step(
-            *(sources[:images], sources[images : 2 * images]),
-            *((*sources[given:], *made), sources[2 * images : given]),
-            *(sources[-3].contiguous(), sources[-2].contiguous(), mask),
+            obs=sources[:images],
+            next_obs=sources[images : 2 * images],
+            entries=(*sources[given:], *made),
+            state=sources[2 * images : given],
+            terminated=sources[-3].contiguous(),
+            truncated=sources[-2].contiguous(),
+            mask=mask,
         )
         self.store.pay()
         self.measured |= error is not None

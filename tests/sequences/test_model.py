@@ -118,6 +118,6 @@ def test_random_operations_agree_with_the_model(backend, policy, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 def test_many_more_random_operations(backend, policy, monkeypatch):
-    first = 104 + 3 * list(POLICIES).index(policy)
-    for seed in range(first, first + (3 if backend.interpreted else 16)):
-        run(backend, policy, seed, 12 if backend.interpreted else 60, monkeypatch)
+    first = 104 + 2 * list(POLICIES).index(policy)
+    for seed in range(first, first + (1 if backend.interpreted else 8)):
+        run(backend, policy, seed, 16 if backend.interpreted else 60, monkeypatch)

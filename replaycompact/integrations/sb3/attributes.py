@@ -64,7 +64,7 @@ class _Dones(np.ndarray):
 
 
 def _dones(buffer: Any) -> np.ndarray:
-    dones = stock.numbers_of(buffer._current, lambda rows: rows.terminated | rows.truncated)
+    dones: Any = stock.numbers_of(buffer._current, lambda rows: rows.terminated | rows.truncated)
     if buffer.optimize_memory_usage:
         dones = dones.view(_Dones)
         dones.buffer = buffer

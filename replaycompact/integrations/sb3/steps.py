@@ -58,7 +58,11 @@ class Writer:
         self._history = history
         self._store, self._lock, self._count = store, threading.RLock(), 0
         fitting = _GATHERED_BYTES // (store.num_envs * stock.row_bytes(store))
-        self.limit = max(1, min(fitting, _GATHERED_STEPS)) if gathers and store.n_step == 1 else 1
+        # Shared frames are compared a step at a time, and best where they lie: SB3's images are
+        # transposed views, which take longer to copy than to store.
+        self._in_place = store.frames is not None and store.n_step == 1
+        gathers = gathers and store.n_step == 1 and not self._in_place
+        self.limit = max(1, min(fitting, _GATHERED_STEPS)) if gathers else 1
         lead = (self.limit, store.num_envs)
         self._arrays = (
             *(stock.zeros(lead, space) for space in (obs, action, None, obs)),
@@ -71,14 +75,19 @@ class Writer:
         all_obs, actions, rewards, all_next_obs, terminated, truncated = self._arrays
         with self._lock:
             step = self._count
-            _put("obs", all_obs, step, obs)
-            _put("next_obs", all_next_obs, step, next_obs)
+            as_given = self._in_place and _alike(all_obs, obs) and _alike(all_obs, next_obs)
+            if not as_given:
+                _put("obs", all_obs, step, obs)
+                _put("next_obs", all_next_obs, step, next_obs)
             _put("action", actions, step, action, any_shape=True)
             _put("reward", rewards, step, reward, any_shape=True)
             _put("done", terminated, step, done, any_shape=True)
             truncated[step] = False if out is None else out
             if out is not None:
                 terminated[step] &= ~truncated[step]
+            if as_given:
+                rest = rewards[0], next_obs, terminated[0]
+                return self._store.add(obs, actions[0], *rest, truncated=truncated[0])
             if self._store.n_step > 1:
                 self._follow(_raw(all_obs), _raw(all_next_obs), rewards[0])
             self._count += 1
@@ -108,6 +117,17 @@ class Writer:
 
 def _by_env(array: np.ndarray, count: int) -> torch.Tensor:
     return torch.from_numpy(array[0] if count == 1 else array[:count].swapaxes(0, 1))
+
+
+def _alike(array: Any, value: Any) -> bool:
+    """Whether `value` is one step of `array` with no cast or reshape."""
+    if type(array) is dict:
+        entries = isinstance(value, dict) and array.keys() == value.keys()
+        return entries and all(_alike(part, value[key]) for key, part in array.items())
+    return type(value) is np.ndarray and (value.dtype, value.shape) == (
+        array.dtype,
+        array.shape[1:],
+    )
 
 
 def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = False) -> None:
