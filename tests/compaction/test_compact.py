@@ -119,6 +119,20 @@ def test_a_lane_of_many_blocks(backend, kind):
         check(backend, [rows], scores, keep, lengths=lengths)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_long_lanes_that_threads_share(seed):
+    rng, slots = np.random.default_rng(seed), 200_003
+    outliers = np.where(rng.random((2, slots)) < 1e-4, rng.normal(size=(2, slots)), 0)
+    clustered = rng.integers(-2, 2, (2, slots)) << 62 | rng.integers(3000, size=(2, slots))
+    for values in (outliers, clustered, rng.random((2, slots), "f"), np.indices((2, slots))[1]):
+        keep = int(rng.choice([3, slots - 3, *rng.integers(1, slots, 2)]))
+        results = [values.copy(), values.copy()]
+        rows = [np.indices((2, slots))[1] for _ in results]
+        for name, scores, row in zip(("numba", "torch"), results, rows, strict=True):
+            rc.compact_(row, scores, keep, lengths=[slots, slots // 3], backend=name)
+        np.testing.assert_array_equal(*rows)
+
+
 def test_thousands_of_short_lanes(fast_backend):
     rng = np.random.default_rng(2)
     rows = noise(rng, (3000, 11, 40), torch.float32, fast_backend.device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..state import BETA, DRAWS, MARGIN, SEED, SHUFFLE_ROUNDS, State
 from .chance import random_word, shuffled
-from .header import header, unpack
+from .header import DRAWN, header, unpack
 from .machine import (
     Pointer,
     at,
@@ -23,7 +23,8 @@ from .machine import (
 )
 from .power import power
 from .threads import Parallel
-from .tree import FAN, low_of, sum_of
+from .tree import FAN, low_of
+from .vectors import sum_of_16, sums_of_fours
 
 _BLOCK = 128
 
@@ -50,14 +51,9 @@ def _one_of_four(a: float, b: float, c: float, d: float, target: float) -> tuple
 
 
 @helper
-def _sum_of_four(masses: Pointer, i: int) -> float:
-    return np.float64(masses[i]) + masses[i + 1] + masses[i + 2] + masses[i + 3]
-
-
-@helper
 def _descend(m: Pointer, target: float) -> tuple[int, float]:
     """`_one_of_four` for a node's 16 children."""
-    a, b, c, d = _sum_of_four(m, 0), _sum_of_four(m, 4), _sum_of_four(m, 8), _sum_of_four(m, 12)
+    a, b, c, d = sums_of_fours(m)
     quarter, target = _one_of_four(a, b, c, d, target)
     i = 4 * quarter
     child, target = _one_of_four(np.float64(m[i]), m[i + 1], m[i + 2], m[i + 3], target)
@@ -71,7 +67,7 @@ def _draw(first: int, last: int, job: int) -> None:
     s, outs = unpack(h), at(job + 8 * 4, np.int64)
     nodes, targets = on_stack(_BLOCK, np.int32), on_stack(_BLOCK, np.float64)
     stream = random_word(s.counters[SEED], s.counters[DRAWS])
-    total = sum_of(at(s.sums + 8 * s.levels[s.depth - 1], np.float64))
+    total = sum_of_16(at(s.sums + 8 * s.levels[s.depth - 1], np.float64))
     ahead = max(1, min(4096 // s.row_bytes, 16))
     for start in range(first, last, _BLOCK):
         count = min(_BLOCK, last - start)
@@ -96,6 +92,8 @@ def _draw(first: int, last: int, job: int) -> None:
             child, _ = _descend(children, targets[i])
             nodes[i] = position = min(FAN * nodes[i] + child, s.capacity)
             at(weights, np.float32)[start + i] = children[child]
+            if start + i < DRAWN:
+                s.drawn[start + i] = position
             prefetch(s.keys + 8 * position)
             prefetch(s.rows + position * s.row_bytes)
         for i in range(-ahead, count):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..state import ALPHA, EMPTY, EPS, FLOOR, HUGE, MAGNITUDE, TINY
+from ..state import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY
 from .header import Store, unpack
-from .machine import Pointer, at, helper, kernel, prefetch
+from .machine import at, helper, kernel, prefetch
 from .power import power
+from .vectors import max_of_16, min_of_16, sum_of_16
 
 FAN = 16
 _TINY_BITS = int(np.float32(TINY).view(np.int32))
@@ -31,30 +32,14 @@ def mass_of(law: tuple[float, float, float], bits: int) -> np.float32:
 
 
 @helper
-def sum_of(children: Pointer) -> float:
-    # The order is spelled out, so a node's sum depends on its children and on nothing else.
-    a = b = c = d = 0.0
-    for i in range(0, FAN, 4):
-        a, b, c, d = a + children[i], b + children[i + 1], c + children[i + 2], d + children[i + 3]
-    return (a + c) + (b + d)
-
-
-@helper
 def peak_of(children: int) -> np.int32:
-    peak = np.int32(EMPTY)
-    for i in range(FAN):
-        peak = max(peak, at(children, np.int32)[i])
-    return peak
+    return max_of_16(at(children, np.int32))
 
 
 @helper
 def low_of(children: int) -> np.int32:
     """The bits of the least mass above TINY. Positive floats order as their bits do."""
-    low = np.int32(_HUGE_BITS)
-    for i in range(FAN):
-        bits = at(children, np.int32)[i]
-        low = min(low, bits if bits > _TINY_BITS else np.int32(_HUGE_BITS))
-    return low
+    return min_of_16(at(children, np.int32), _TINY_BITS, _HUGE_BITS)
 
 
 @helper
@@ -82,11 +67,11 @@ def refresh(h: int, queued: int) -> None:
                 prefetch(s.errors + 4 * FAN * ahead)
             s.dirty[start + node] = 0
             if level == 0:
-                total = sum_of(at(s.masses + 4 * FAN * node, np.float32))
+                total = sum_of_16(at(s.masses + 4 * FAN * node, np.float32))
                 peaks, lows = s.errors + 4 * FAN * node, s.masses + 4 * FAN * node
             else:
                 child = s.levels[level - 1] + FAN * node
-                total = sum_of(at(s.sums + 8 * child, np.float64))
+                total = sum_of_16(at(s.sums + 8 * child, np.float64))
                 peaks, lows = s.peaks + 4 * child, s.lows + 4 * child
             at(s.sums, np.float64)[start + node] = total
             at(s.peaks, np.int32)[start + node] = peak_of(peaks)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, State
-from .header import Store, header, unpack
+from .header import DRAWN, Store, header, unpack
 from .machine import at, helper, kernel, prefetch, words
 from .threads import Parallel
 from .tree import law_of, mass_of, refresh, touch
@@ -24,8 +24,8 @@ def find(state: State, keys: Tensor) -> Tensor:
 
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
     h, size, given = header(state), keys.shape[0], errors.data_ptr()
-    positions = state.scratch("positions", size, torch.int64).data_ptr()
-    masses = state.scratch("masses", size, torch.float32).data_ptr()
+    positions = state.scratch("found", 3 * size, torch.int32).data_ptr()
+    masses = positions + 8 * size
     _look_up(size, size * _WORK, [h, keys.data_ptr(), positions, given, masses])
     _apply(h, positions, given, masses, size)
 
@@ -34,6 +34,18 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
 def bucket_of(s: Store, key: int) -> np.int64:
     lap = np.int64(np.uint64(key) // np.uint64(s.capacity))
     return np.int64(np.uint64(key + (lap & 0xFFFFFF) * LAP_TURN) % np.uint64(s.capacity))
+
+
+@helper
+def _as_drawn(s: Store, wanted: int, first: int, last: int, out: int) -> bool:
+    """Whether these keys are the last batch's, unmoved. Most are, which spares the search."""
+    keys, stored, positions = at(wanted, np.int64), at(s.keys, np.int64), at(out, np.int64)
+    for i in range(first, last):
+        if i >= DRAWN or s.drawn[i] >= s.capacity or keys[i] < 0 or stored[s.drawn[i]] != keys[i]:
+            return False
+        positions[i] = s.drawn[i]
+        prefetch(s.errors + 4 * positions[i])
+    return True
 
 
 @helper
@@ -76,7 +88,9 @@ def _look_up(first: int, last: int, job: int) -> None:
     h, keys, positions, errors, masses = words(job, 5)
     s = unpack(h)
     for start in range(first, last, _BLOCK):
-        _find(s, keys + 8 * start, min(_BLOCK, last - start), positions + 8 * start)
+        stop = min(start + _BLOCK, last)
+        if not _as_drawn(s, keys, start, stop, positions):
+            _find(s, keys + 8 * start, stop - start, positions + 8 * start)
     if errors:
         law = law_of(s)
         for i in range(first, last):
