@@ -8,12 +8,13 @@ from torch import Tensor
 from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
 from .chance import random_word
 from .header import header, unpack
-from .machine import at, kernel, words
+from .machine import at, kernel, on_stack, prefetch, words
 from .threads import Parallel
-from .tree import FAN, refresh
+from .tree import FAN, recompute
 from .update import bucket_of
 
 _TILE = 16
+_BLOCK = 128
 
 
 def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
@@ -22,7 +23,11 @@ def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
 
 
 def settle(state: State) -> None:
-    _settle(header(state))
+    h, nodes = header(state), -(-state.capacity // FAN)
+    _clear(nodes, 20 * state.capacity, [h])
+    if not state.ring:
+        _index(h)
+    _close(h, nodes)
 
 
 @Parallel
@@ -47,31 +52,47 @@ def _rank(first: int, last: int, job: int) -> None:
                 at(ranks, np.int64)[cell] = score << 32 | max(2**32 - 1 - age, 0)
 
 
-@kernel
-def _settle(h: int) -> None:
-    s = unpack(h)
-    keys = at(s.keys, np.int64)
-    heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
+@Parallel
+def _clear(first: int, last: int, job: int) -> None:
+    """Empty the dead rows under these lowest nodes, and as much of the index, and sum them."""
+    s = unpack(at(job, np.int64)[0])
+    keys, stop = at(s.keys, np.int64), min(FAN * last, s.capacity)
     if not s.ring:
-        for bucket in range(s.capacity):
-            heads[bucket] = -1
-    for slot in range(s.slots):
-        for env in range(s.envs):
-            position = slot * s.envs + env
-            key = keys[position]
-            if s.ring:
-                if key >= (s.counts[env] - s.lengths[env]) * s.envs:
-                    continue
-            elif slot < s.lengths[env]:
-                bucket = bucket_of(s, key)
-                links[position], heads[bucket] = heads[bucket], position
-                continue
-            keys[position] = EMPTY
-            at(s.errors, np.int32)[position] = EMPTY
-            at(s.masses, np.float32)[position] = 0
+        for bucket in range(FAN * first, stop):
+            at(s.table, np.int32)[bucket] = -1
+    slot, env = divmod(FAN * first, s.envs)
+    for node in range(first, last):
+        for position in range(FAN * node, min(FAN * node + FAN, stop)):
+            length = s.lengths[env]
+            if keys[position] < (s.counts[env] - length) * s.envs if s.ring else slot >= length:
+                keys[position] = EMPTY
+                at(s.errors, np.int32)[position] = EMPTY
+                at(s.masses, np.float32)[position] = 0
+            slot, env = (slot, env + 1) if env + 1 < s.envs else (slot + 1, 0)
+        recompute(s, 0, node)
+
+
+@kernel
+def _index(h: int) -> None:
+    s = unpack(h)
+    keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
+    heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
+    for start in range(0, s.capacity, _BLOCK):
+        count = min(_BLOCK, s.capacity - start)
+        for i in range(count):
+            buckets[i] = -1 if keys[start + i] < 0 else bucket_of(s, keys[start + i])
+            prefetch(s.table + 4 * buckets[i])
+        for i in range(count):
+            if buckets[i] >= 0:
+                links[start + i], heads[buckets[i]] = heads[buckets[i]], start + i
+
+
+@kernel
+def _close(h: int, nodes: int) -> None:
+    s = unpack(h)
     for env in range(s.envs):
         s.settled[env] = s.counts[env]
-    nodes = (s.capacity + FAN - 1) // FAN
-    for node in range(nodes):
-        s.queue[node] = node
-    refresh(h, nodes)
+    for level in range(1, s.depth):
+        nodes = (nodes + FAN - 1) // FAN
+        for node in range(nodes):
+            recompute(s, level, node)

@@ -14,6 +14,7 @@ from .machine import (
     exchange_bytes,
     fence,
     kernel,
+    on_stack,
     prefetch_bytes,
     prefetch_edges,
     stream_bytes,
@@ -23,6 +24,7 @@ from .threads import Parallel
 
 _AHEAD = 2048  # bytes of rows that are fetched before their turn
 _SLICES = 1024  # to a lane: threads share these out, so one long lane splits as well as many
+_LANES, _TILE = 128, 1024  # the lanes and the pairs that a time-major move takes at once
 _LARGE = 1 << 22  # bytes, beyond which the rows that move would only flush the cache
 _COPY, _STREAM, _EXCHANGE = range(3)
 
@@ -34,7 +36,13 @@ def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
         streams = span.run >= 64 and work >= _LARGE
         job += (*span[:4], _EXCHANGE if both_ways else _STREAM if streams else _COPY)
         job += (len(span.inner), *[number for axis in span.inner for number in axis])
-    _move(plan.envs * _SLICES, work, job)
+    envs = plan.envs
+    if envs * plan.slots < 2**31 and all(
+        not span.inner and span.slot_stride == envs * span.env_stride for span in spans
+    ):
+        _move_across(-(-envs // _LANES) * _SLICES, work, [envs, *job])
+    else:
+        _move(envs * _SLICES, work, job)
 
 
 @kernel
@@ -93,4 +101,30 @@ def _move(first: int, last: int, job: int) -> None:
                         lane += rest % axes[2 * axis] * axes[2 * axis + 1]
                         rest //= axes[2 * axis]
                     _move_runs(lane, stride, run, how, holes, movers, min(stretch, end - start))
+    fence()
+
+
+@Parallel
+def _move_across(first: int, last: int, job: int) -> None:
+    """For time-major arrays, where neighbouring lanes share cache lines and pages."""
+    envs, pairs, counts, pitch, fields = words(job, 5)
+    holes, movers = on_stack(_TILE, np.int32), on_stack(_TILE, np.int32)
+    sizes, slots = at(counts, np.int32), at(pairs, np.int32)
+    for group in range(first // _SLICES, (last + _SLICES - 1) // _SLICES):
+        lanes, most = range(group * _LANES, min((group + 1) * _LANES, envs)), 0
+        for env in lanes:
+            most = max(most, sizes[env])
+        begin = most * max(first - group * _SLICES, 0) // _SLICES
+        end = most * min(last - group * _SLICES, _SLICES) // _SLICES
+        stretch = _TILE // len(lanes)
+        for start in range(begin, end, stretch):
+            count = np.int64(0)
+            for env in lanes:
+                for i in range(start, min(start + stretch, end, sizes[env])):
+                    holes[count] = slots[2 * env * pitch + i] * envs + env
+                    movers[count] = slots[(2 * env + 1) * pitch + i] * envs + env
+                    count += 1
+            for field in range(fields):
+                address, stride, _, run, how = words(job + 8 * (5 + 6 * field), 5)
+                _move_runs(address, stride, run, how, holes, movers, count)
     fence()

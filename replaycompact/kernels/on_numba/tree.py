@@ -53,6 +53,21 @@ def touch(s: Store, position: int, queued: int) -> int:
     return queued + 1
 
 
+@helper
+def recompute(s: Store, level: int, node: int) -> None:
+    if level == 0:
+        total = sum_of_16(at(s.masses + 4 * FAN * node, np.float32))
+        peaks, lows = s.errors + 4 * FAN * node, s.masses + 4 * FAN * node
+    else:
+        child = s.levels[level - 1] + FAN * node
+        total = sum_of_16(at(s.sums + 8 * child, np.float64))
+        peaks, lows = s.peaks + 4 * child, s.lows + 4 * child
+    here = s.levels[level] + node
+    at(s.sums, np.float64)[here], at(s.peaks, np.int32)[here] = total, peak_of(peaks)
+    if s.by_buffer:
+        at(s.lows, np.int32)[here] = low_of(lows)
+
+
 @kernel
 def refresh(h: int, queued: int) -> None:
     """Recompute the queued nodes and their ancestors, each once, from its children."""
@@ -66,17 +81,7 @@ def refresh(h: int, queued: int) -> None:
                 prefetch(s.masses + 4 * FAN * ahead)
                 prefetch(s.errors + 4 * FAN * ahead)
             s.dirty[start + node] = 0
-            if level == 0:
-                total = sum_of_16(at(s.masses + 4 * FAN * node, np.float32))
-                peaks, lows = s.errors + 4 * FAN * node, s.masses + 4 * FAN * node
-            else:
-                child = s.levels[level - 1] + FAN * node
-                total = sum_of_16(at(s.sums + 8 * child, np.float64))
-                peaks, lows = s.peaks + 4 * child, s.lows + 4 * child
-            at(s.sums, np.float64)[start + node] = total
-            at(s.peaks, np.int32)[start + node] = peak_of(peaks)
-            if s.by_buffer:
-                at(s.lows, np.int32)[start + node] = low_of(lows)
+            recompute(s, level, node)
             if level + 1 < s.depth:
                 parent = s.levels[level + 1] + (node >> 4)
                 s.queue[parents] = node >> 4
