@@ -7,6 +7,8 @@ import os
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")  # comparing with it is three times as fast as reading a `type`
+
 # OpenMP's threads do not survive a fork, and waiting for them would hang the child.
 forked = False
 if hasattr(os, "register_at_fork"):
@@ -46,4 +48,4 @@ def moved(source: Tensor, device: torch.device) -> Tensor:
 
 def capturing(device: torch.device) -> bool:
     """Whether work on `device` is being recorded in a CUDA graph, instead of run."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device != CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import CPU
 from ..kernels.spans import Array, Span
 from ..nest import is_tensordict
-
-CPU = torch.device("cpu")
 
 
 def arrays_in(tree: Any, name: str) -> dict[str, Array]:

@@ -14,6 +14,8 @@ from ..devices import moved
 
 def as_tensor(name: str, value: Any) -> Tensor:
     """A plain tensor with no graph, on the device where `value` is, shared with it if it can be."""
+    if type(value) is Tensor and not (value.requires_grad or value.is_neg() or value.is_conj()):
+        return value
     if type(value) is np.ndarray:
         flags = value.flags
         if flags.writeable and flags.aligned:
@@ -22,11 +24,8 @@ def as_tensor(name: str, value: Any) -> Tensor:
             except (ValueError, TypeError):
                 pass  # a reversed axis or foreign byte order, which the copy below mends
     elif isinstance(value, Tensor):
-        if type(value) is not Tensor:
-            value = value.as_subclass(Tensor)
-        if value.requires_grad:
-            value = value.detach()
-        return value.resolve_conj().resolve_neg() if value.is_neg() or value.is_conj() else value
+        plain = value if type(value) is Tensor else value.as_subclass(Tensor)
+        return plain.detach().resolve_conj().resolve_neg()
     elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return torch.from_dlpack(value)
     elif isinstance(value, list) and value and all(isinstance(v, Tensor) for v in value):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import struct
+from functools import lru_cache
 
 import numpy as np
 
@@ -29,13 +29,18 @@ _BLOCK = 512
 
 def write(state: State, write: Write) -> None:
     h, steps, order = header(state), write.steps or 1, write.order
-    orders = address_of(order), 0 if order is None else order.itemsize, steps
-    job = [*orders, h, write.gate, *struct.unpack("i", struct.pack("f", write.value))]
+    address, itemsize = (0, 0) if order is None else (order.data_ptr(), order.itemsize)
+    job = [address, itemsize, steps, h, write.gate, _bits(write.value)]
     for source in write.sources:
         job += (source.data_ptr(), *write.strides(source))
     count = state.envs * steps
     _copy(count, count * state.row_bytes, job)
-    _commit(h, orders, address_of(write.errors), address_of(write.peaks))
+    _commit(h, address, itemsize, steps, address_of(write.errors), address_of(write.peaks))
+
+
+@lru_cache
+def _bits(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
 
 
 @helper
@@ -91,9 +96,9 @@ def _copy(first: int, last: int, job: int) -> None:
 
 
 @kernel
-def _commit(h: int, orders: Orders, errors: int, peaks: int) -> None:
+def _commit(h: int, order: int, itemsize: int, steps: int, errors: int, peaks: int) -> None:
     """Give the copied rows their keys and masses, and advance the lanes."""
-    s, steps = unpack(h), orders[2]
+    s, orders = unpack(h), (order, itemsize, steps)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     peak = peak_of(s.peaks + 4 * s.levels[s.depth - 1])
     queued, known, mass = 0, INFINITY, np.float32(0)
