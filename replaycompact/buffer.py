@@ -2,38 +2,30 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Self, cast
+from collections.abc import Mapping
+from typing import Any, Self, cast
 
 import torch
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import checks, compiled, declared, devices, handles, transitions
+from . import checks, compiled, declared, transitions
 from .batch import Batch
-from .checkpoint import archive, buffers, dicts
-from .checkpoint.atomic import PathLike, replacing
+from .checkpoint import buffers
 from .checkpoint.buffers import Parts
-from .checkpoint.settings import Choices
 from .frames.options import SharedFrames
 from .frames.stage import first_stage
 from .frames.store import FrameStore
-from .kernels.state import Write, zeros
+from .front import Front
+from .kernels.state import Write
 from .nstep import Folder
 from .priority import Priority, Proportional
 from .retention import Retention, default_retention
 from .store import inputs
 from .store.layout import Layout
-from .store.resize import resize
 from .store.rows import RowStore
-from .store.stats import stats
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
-class ReplayBuffer:
+class ReplayBuffer(Front[Batch, Parts]):
     """A prioritized replay buffer that, when full, keeps its best rows by compacting in place.
 
     The first `add` fixes the fields' structure, shapes and dtypes.
@@ -53,6 +45,9 @@ class ReplayBuffer:
         seed: For draws and `KeepRandom`. By default it comes from torch's global generator.
         backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
     """
+
+    _kind, _saving = Batch, buffers
+    _own = (*[f"_{name}" for name in Parts._fields], "_stage")
 
     def __init__(
         self,
@@ -87,9 +82,10 @@ class ReplayBuffer:
         self._stage = first_stage(parts.store, parts.folder)
         self._n_step, self._gamma = parts.n_step, parts.gamma
         self._storage_dtypes = parts.storage_dtypes
-        self.sample_device = parts.sample_device
-        self._untruncated = zeros(self.num_envs, torch.bool, self.device)
-        self._handle = handles.issue(self)
+        super()._install(parts)
+
+    def _unknown(self) -> Layout:
+        return transitions.UNKNOWN
 
     def _parts(self) -> Parts:
         settings = self._n_step, self._gamma, self._storage_dtypes, self._sample_device
@@ -246,39 +242,6 @@ class ReplayBuffer:
             if self._folder is not None:
                 self._folder.end_episodes(mask)
 
-    def sample(
-        self, batch_size: int, *, beta: float | None = None, out: Batch | None = None
-    ) -> Batch:
-        """Draw rows in proportion to their mass: stratified, in random order, with replacement.
-
-        Args:
-            beta: The weights' exponent for this call, in place of `buffer.beta`.
-            out: An earlier batch of this size, to fill instead of allocating a new one.
-        """
-        store, served = self._store, self._sample_device
-        if is_dynamo_compiling():
-            known = None if store.layout is None else store.layout.served
-            return compiled.sample(self._handle, known, batch_size, beta, out, served)
-        size = checks.integer("batch_size", batch_size, 1, 2**30)
-        layout, device = store.require_rows().served, store.device
-        targets = None if out is None else transitions.targets_in(out, layout, size, served)
-        direct = targets is not None and served == device and not layout.narrowed
-        if targets is not None and direct:
-            *columns, weight, key = targets
-        else:
-            columns = layout.empty(size, device)
-            weight = torch.empty(size, dtype=torch.float32, device=device)
-            key = torch.empty(size, dtype=torch.int64, device=device)
-        store.sample(columns, weight, key, beta)
-        if out is None or targets is None:
-            return transitions.batch_of(layout, columns, weight, key, served)
-        if direct:
-            torch.autograd.graph.increment_version(targets)
-        else:
-            for target, tensor in zip(targets, (*columns, weight, key), strict=True):
-                target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, served))
-        return out
-
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record new TD errors, `[batch]` or `[batch, 1]`, for the rows of `batch.key`.
 
@@ -289,15 +252,6 @@ class ReplayBuffer:
             return compiled.update(self._handle, keys, td_error)
         self._store.update(keys, td_error)
 
-    def priorities(self, keys: Any) -> Tensor:
-        """Each row's last |TD error|, as float32 `[batch]`, with NaN where the row is gone."""
-        return devices.moved(self._store.errors(keys), self._sample_device)
-
-    def compact(self, keep: int) -> None:
-        """Evict now, down to the best `keep // num_envs` rows of each lane."""
-        keep = checks.integer("keep", keep, 0, self.capacity, ", the capacity")
-        self._store.compact(keep // self.num_envs)
-
     def reserve(self, steps: int) -> None:
         """Make room for that many more steps, compacting now if they would not fit.
 
@@ -305,116 +259,6 @@ class ReplayBuffer:
         until the next `reserve`, and steps added outside the graph count too.
         """
         self._store.reserve(steps)
-
-    def resize(self, capacity: int) -> None:
-        """Move to new memory, keeping all that fits, or else what the retention policy values.
-
-        The old and the new memory are both held until the move is done.
-        """
-        self._store.warn_of_graphs("resize")
-        resize(self._store, capacity)
-
-    def contents(self) -> Batch:
-        """A copy of every stored row, by env and oldest first, with unit weights."""
-        with self._store.lock:
-            for batch in self._read(None):
-                return batch
-        layout = (self._store.layout or transitions.UNKNOWN).served
-        key = torch.empty(0, dtype=torch.int64, device=self.device)
-        columns = layout.empty(0, self.device)
-        return transitions.batch_of(layout, columns, key.float(), key, self._sample_device)
-
-    def chunks(self, size: int) -> Iterator[Batch]:
-        """`contents()`, at most `size` rows at a time. The buffer may be used in between."""
-        return self._read(checks.integer("size", size, 1))
-
-    def _read(self, size: int | None) -> Iterator[Batch]:
-        for columns, key in self._store.read(size):
-            assert self._store.layout is not None
-            weight = torch.ones_like(key, dtype=torch.float32)
-            layout = self._store.layout.served
-            yield transitions.batch_of(layout, columns, weight, key, self.sample_device)
-
-    def stats(self) -> dict[str, float]:
-        """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
-        return stats(self._store)
-
-    def plot(self, *, ax: Axes | None = None) -> Axes:
-        """Draw the rows' age against their priority, on `ax` or a new figure. Needs matplotlib."""
-        from .plot import plot
-
-        return plot(self._store, ax)
-
-    def save(self, path: PathLike) -> None:
-        """Write everything to one file. It replaces `path` only once it is whole and on disk.
-
-        Other threads' calls wait while the rows are written. Missing folders are made.
-        """
-        with replacing(path) as file, self._store.lock:
-            archive.write(file, buffers.capture(self._parts()))
-
-    @classmethod
-    def load(
-        cls,
-        path: PathLike,
-        *,
-        device: torch.device | str | None = None,
-        sample_device: torch.device | str | None = None,
-        retention: Retention | None = None,
-        backend: str | None = None,
-    ) -> Self:
-        """The buffer that `save` wrote, which goes on exactly as that one would have.
-
-        Args:
-            device: Where to keep the rows, in place of the saved device. `sample_device` and
-                `backend` then follow it, unless you pass them too.
-            retention: A policy in place of the saved one. Your own must be passed again, since
-                the file holds no code.
-        """
-        buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
-        with archive.read(path) as snapshot:
-            buffer._install(buffers.restore(snapshot, choices))
-        return buffer
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of everything, as plain data and CPU tensors, for `torch.save`."""
-        with self._store.lock:
-            return dicts.to_dict(buffers.capture(self._parts()))
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Become the saved buffer, settings and capacity included. A failure changes nothing.
-
-        This buffer keeps its devices, its back end, and a retention policy of your own.
-        """
-        with self._store.lock:
-            self._store.warn_of_graphs("load_state_dict")
-            self._install(buffers.restore_into(self._parts(), state_dict))
-
-    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        with self._store.lock:
-            return buffers.pickled(self._parts()), self._attached()
-
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-        self._install(buffers.unpickled(state[0]))
-        vars(self).update(state[1])
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        # Straight from store to store, where the pickling protocol would make two more copies.
-        memo[id(self)] = twin = type(self).__new__(type(self))
-        with self._store.lock:
-            policy = copy.deepcopy(self.retention, memo)
-            choices = Choices(self.device, self.sample_device, self.backend, policy)
-            twin._install(buffers.restore(buffers.capture(self._parts()), choices))
-        vars(twin).update(copy.deepcopy(self._attached(), memo))
-        return twin
-
-    def _attached(self) -> dict[str, Any]:
-        """The attributes that a subclass or a user has added."""
-        own = {f"_{name}" for name in (*Parts._fields, "stage", "untruncated", "handle")}
-        return {name: value for name, value in vars(self).items() if name not in own}
-
-    def __len__(self) -> int:
-        return len(self._store)
 
     def __repr__(self) -> str:
         layout = self._store.layout
@@ -432,52 +276,9 @@ class ReplayBuffer:
         )
 
     @property
-    def beta(self) -> float:
-        """The importance weights' exponent. Assign to it to anneal. It stays 0 for unit weights."""
-        return self._store.beta
-
-    @beta.setter
-    def beta(self, value: float) -> None:
-        self._store.set_beta(value)
-
-    @property
-    def sample_device(self) -> torch.device:
-        """Where batches are served. Assign None for the store's own device."""
-        return self._sample_device
-
-    @sample_device.setter
-    def sample_device(self, value: torch.device | str | None) -> None:
-        chosen = self.device if value is None else value
-        self._sample_device = devices.resolve("sample_device", chosen)
-
-    @property
     def nbytes(self) -> int:
         """All the memory held: rows, bookkeeping and scratch. Rows count from the first `add`."""
         return self._store.state.nbytes + (self._stage.nbytes if self._stage else 0)
-
-    @property
-    def capacity(self) -> int:
-        return self._store.state.capacity
-
-    @property
-    def num_envs(self) -> int:
-        return self._store.envs
-
-    @property
-    def device(self) -> torch.device:
-        return self._store.device
-
-    @property
-    def backend(self) -> str:
-        return self._store.backend
-
-    @property
-    def priority(self) -> Priority:
-        return self._store.priority
-
-    @property
-    def retention(self) -> Retention:
-        return self._store.retention
 
     @property
     def frames(self) -> SharedFrames | None:

@@ -7,22 +7,23 @@ traced. Each is declared to change the buffer's handle, which keeps them in the 
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import handles, nest
-from .batch import Batch
 from .operators import operator
+from .serving import Kind
 from .store.layout import Layout
+from .traceable import as_tensor
 
 
 def write(handle: Tensor, method: str, arguments: Mapping[str, Any]) -> None:
     given = {name: value for name, value in arguments.items() if value is not None}
     spec = nest.spec_of("arguments", given)
-    tensors = [_traced(leaf) for leaf in nest.flatten(spec, "arguments", given)]
+    tensors = [as_tensor("", leaf) for leaf in nest.flatten(spec, "arguments", given)]
     _write(handle, method, repr(spec), tensors)
 
 
@@ -33,8 +34,14 @@ def _write(buffer: Tensor, method: str, spec: str, tensors: list[Tensor]) -> Non
 
 
 def sample(
-    handle: Tensor, layout: Layout | None, size: int, beta: Any, out: Any, device: torch.device
-) -> Batch:
+    handle: Tensor,
+    kind: Callable[..., Kind],
+    layout: Layout | None,
+    size: int,
+    beta: Any,
+    out: Any,
+    device: torch.device,
+) -> Kind:
     if layout is None:
         raise ValueError(
             "The buffer is empty, so a compiled sample cannot know its batch's shapes. "
@@ -47,7 +54,7 @@ def sample(
         ]
         weight = torch.empty(size, dtype=torch.float32, device=device)
         key = torch.empty(size, dtype=torch.int64, device=device)
-        out = Batch(**layout.nested(columns, (size,)), weight=weight, key=key)
+        out = kind(**layout.nested(columns, (size,)), weight=weight, key=key)
     fields = {name: getattr(out, name) for name in (*layout.fields, "weight", "key")}
     spec = nest.spec_of("out", fields)
     if beta is not None:
@@ -59,18 +66,15 @@ def sample(
 
 @operator("sample(Tensor(a!) buffer, SymInt size, Tensor? beta, str spec, Tensor(b!)[] out) -> ()")
 def _sample(buffer: Tensor, size: int, beta: Tensor | None, spec: str, out: list[Tensor]) -> None:
-    batch = Batch(**nest.unflatten(ast.literal_eval(spec), iter(out), (size,)))
-    handles.owner(buffer).sample(size, beta=beta, out=batch)
+    owner = handles.owner(buffer)
+    batch = owner._kind(**nest.unflatten(ast.literal_eval(spec), iter(out), (size,)))
+    owner.sample(size, beta=beta, out=batch)
 
 
 def update(handle: Tensor, keys: Any, td_error: Any) -> None:
-    _update(handle, _traced(keys), _traced(td_error))
+    _update(handle, as_tensor("keys", keys), as_tensor("td_error", td_error))
 
 
 @operator("update_priorities(Tensor(a!) buffer, Tensor keys, Tensor td_error) -> ()")
 def _update(buffer: Tensor, keys: Tensor, td_error: Tensor) -> None:
     handles.owner(buffer).update_priorities(keys, td_error)
-
-
-def _traced(value: Any) -> Tensor:
-    return torch.as_tensor(value).detach()

@@ -2,23 +2,70 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Generic
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from . import checks, devices
+from . import checks, compiled, devices, handles, serving
+from .checkpoint.persistent import Parts, Persistent
+from .kernels.state import zeros
 from .priority import Priority
 from .retention import Retention
+from .serving import Kind
+from .store.layout import Layout
 from .store.resize import resize
-from .store.rows import RowStore
+from .store.stats import stats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Front:
-    _store: RowStore
+class Front(Persistent[Parts], Generic[Kind, Parts]):
+    _kind: type[Kind]  # of batch
+
+    def _install(self, parts: Any) -> None:
+        """Subclasses call this once they have taken the store."""
+        self.sample_device = parts.sample_device
+        self._untruncated = zeros(self.num_envs, torch.bool, self.device)
+        self._handle = handles.issue(self)
+
+    @abstractmethod
+    def _unknown(self) -> Layout:
+        """What a buffer that has never been written serves, with no rows."""
+
+    def sample(
+        self, batch_size: int, *, beta: float | None = None, out: Kind | None = None
+    ) -> Kind:
+        """Draw rows in proportion to their mass: stratified, in random order, with replacement.
+
+        Args:
+            beta: The weights' exponent for this call, in place of `buffer.beta`.
+            out: An earlier batch of this size, to fill instead of allocating a new one.
+        """
+        store, served = self._store, self._sample_device
+        if is_dynamo_compiling():
+            known = None if store.layout is None else store.layout.served
+            return compiled.sample(self._handle, self._kind, known, batch_size, beta, out, served)
+        size = checks.integer("batch_size", batch_size, 1, 2**30)
+        layout, device = store.require_rows().served, store.device
+        targets = None if out is None else serving.targets_in(self._kind, out, layout, size, served)
+        if targets is not None and served == device and not layout.narrowed:
+            drawn = targets
+        else:
+            drawn = serving.empty(layout, size, device)
+        store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
+        if out is None or targets is None:
+            return serving.batch_of(self._kind, layout, drawn, served)
+        if drawn is targets:
+            torch.autograd.graph.increment_version(targets)
+        else:
+            for target, tensor in zip(targets, drawn, strict=True):
+                target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, served))
+        return out
 
     def priorities(self, keys: Any) -> Tensor:
         """Each row's last |TD error|, as float32 `[batch]`, with NaN where the row is gone."""
@@ -34,7 +81,32 @@ class Front:
 
         The old and the new memory are both held until the move is done.
         """
+        self._store.warn_of_graphs("resize")
         resize(self._store, capacity)
+
+    def contents(self) -> Kind:
+        """A copy of every stored row, by env and oldest first, with unit weights."""
+        with self._store.lock:
+            for batch in self._read(None):
+                return batch
+        layout = (self._store.layout or self._unknown()).served
+        nothing = serving.empty(layout, 0, self.device)
+        return serving.batch_of(self._kind, layout, nothing, self._sample_device)
+
+    def chunks(self, size: int) -> Iterator[Kind]:
+        """`contents()`, at most `size` rows at a time. The buffer may be used in between."""
+        return self._read(checks.integer("size", size, 1))
+
+    def _read(self, size: int | None) -> Iterator[Kind]:
+        for columns, key in self._store.read(size):
+            assert self._store.layout is not None
+            weight = torch.ones_like(key, dtype=torch.float32)
+            layout = self._store.layout.served
+            yield serving.batch_of(self._kind, layout, [*columns, weight, key], self._sample_device)
+
+    def stats(self) -> dict[str, float]:
+        """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
+        return stats(self._store)
 
     def plot(self, *, ax: Axes | None = None) -> Axes:
         """Draw the rows' age against their priority, on `ax` or a new figure. Needs matplotlib."""

@@ -1,16 +1,13 @@
-"""A transition as a row: its fields, and the way from stored columns to a `Batch`."""
+"""A transition as a row: its fields, and the dtypes that they are stored in."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import nest
-from .batch import Batch
-from .devices import moved
 from .store.layout import Column, Field, Layout
 
 # A row's fields come in this order: what it takes from its first step, what it takes from its
@@ -91,42 +88,6 @@ def _narrowed(fields: dict[str, Field], wanted: Mapping[str, torch.dtype]) -> di
     return result
 
 
-def batch_of(
-    layout: Layout, columns: Sequence[Tensor], weight: Tensor, key: Tensor, device: torch.device
-) -> Batch:
-    """Stored columns as a batch on `device`, in the dtypes that they came in."""
-    if key.device != device:
-        *columns, weight, key = (moved(tensor, device) for tensor in (*columns, weight, key))
-    if layout.narrowed:
-        columns = [t.to(column.dtype) for t, column in zip(columns, layout.columns, strict=True)]
-    return Batch(**layout.nested(columns, key.shape), weight=weight, key=key)
-
-
-def targets_in(out: Batch, layout: Layout, size: int, device: torch.device) -> list[Tensor]:
-    """The columns of `out`, then its weight and key, once they are known to be safe to fill."""
-    remedy = f"Pass a Batch that sample({size}) returned."
-    if not isinstance(out, Batch):
-        raise TypeError(f"out is a {type(out).__name__}. {remedy}")
-    tensors = []
-    for name, (spec, _) in layout.fields.items():
-        tensors += nest.flatten(spec, f"out.{name}", getattr(out, name))
-    tensors += (out.weight, out.key)
-    for tensor, (name, dtype, _, shape, _) in zip(tensors, layout.columns + _ADDED, strict=True):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"out.{name} is a {type(tensor).__name__}. {remedy}")
-        if tensor.shape != (size, *shape) or tensor.dtype != dtype or tensor.device != device:
-            raise ValueError(
-                f"out.{name} is {tensor.dtype} {list(tensor.shape)} on '{tensor.device}', not "
-                f"{dtype} {[size, *shape]} on '{device}'. {remedy}"
-            )
-        if tensor.requires_grad or not tensor.is_contiguous():
-            raise ValueError(f"out.{name} is strided or requires grad. {remedy}")
-    if len({tensor.data_ptr() for tensor in tensors}) < len(tensors):
-        raise ValueError(f"out has two fields in the same memory. {remedy}")
-    return tensors
-
-
-_ADDED = [*Field.scalar("weight", torch.float32)[1], *Field.scalar("key", torch.int64)[1]]
 # What a buffer that has never been written serves, with no rows.
 UNKNOWN = layout_of(
     dict.fromkeys(_NARROWABLE, torch.zeros(1, device="cpu")) | {"extras": None}, 1, {}

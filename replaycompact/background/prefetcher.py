@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from .. import checks, transitions
+from .. import checks, serving
 from ..batch import Batch
 from ..buffer import ReplayBuffer
 from .stage import Stage, Streams
@@ -100,5 +100,4 @@ class _Draws:
         store.sample(columns, weight, key, None)
         stage.seal()
         with stage.delivered() as arrays:
-            *columns, weight, key = (array.clone() for array in arrays)
-            return transitions.batch_of(layout, columns, weight, key, served)
+            return serving.batch_of(Batch, layout, [array.clone() for array in arrays], served)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import checks, declared, devices, transitions
+from .. import checks, declared, transitions
 from ..frames.store import FrameStore
 from ..kernels.state import Pending
 from ..nstep import Folder
 from ..store.rows import RowStore
-from . import audit, dicts, frames, settings, stores
+from . import audit, frames, settings, stores
 from .settings import Choices
 from .snapshot import Array, Snapshot, dtype_name, dtype_named, parsing, whole
 
@@ -68,11 +67,7 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
         layout = snapshot.settings["frames" if shared else "store"]["layout"]
         _check_fields(layout, narrowed, fixed)
         envs = whole("num_envs", snapshot.settings["store"]["num_envs"], 1)
-    served = None
-    if choices.sample_device is not None:
-        served = devices.resolve("sample_device", choices.sample_device)
-    elif choices.device is None and elsewhere is not None:
-        served = settings.saved_device(origin, "sample_device", str(elsewhere))
+    served = settings.served_on(origin, choices, elsewhere)
 
     if n > 1 and layout is not None:
         # The arrays bear out n_step before anything is allocated by it.
@@ -95,10 +90,9 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
     return Parts(store, folder, n, gamma, narrowed, served, fixed)
 
 
-def restore_into(parts: Parts, state: Mapping[str, Any]) -> Parts:
+def restore_into(parts: Parts, snapshot: Snapshot) -> Parts:
     """The saved parts, around the same store object. Hold its lock until they are installed."""
     choices = stores.choices_of(parts.store)._replace(sample_device=parts.sample_device)
-    snapshot = dicts.from_dict(state)
     if (shared := "frames" in snapshot.settings) != isinstance(parts.store, FrameStore):
         raise ValueError(
             f"The state dict was saved with{'' if shared else 'out'} shared frames, and this "
@@ -112,27 +106,6 @@ def restore_into(parts: Parts, state: Mapping[str, Any]) -> Parts:
     if fresh.folder is not None:
         fresh.folder.store = parts.store
     return fresh._replace(store=parts.store)
-
-
-def pickled(parts: Parts) -> dict[str, Any]:
-    store = parts.store
-    served = parts.sample_device if _serves_elsewhere(parts) else None
-    return {
-        "state": dicts.to_dict(capture(parts)),
-        "retention": store.retention,
-        "backend": settings.chosen_backend(store.backend, store.device),
-        # Tensors stand for the devices, so that torch.load's map_location moves the buffer.
-        "device": torch.empty(0, device=store.device),
-        "sample_device": None if served is None else torch.empty(0, device=served),
-    }
-
-
-def unpickled(held: dict[str, Any]) -> Parts:
-    snapshot, device, served = dicts.from_dict(held["state"]), held["device"], held["sample_device"]
-    moved = torch.device(snapshot.settings["store"]["device"]).type != device.device.type
-    backend = None if moved else held["backend"]
-    served = None if served is None else served.device
-    return restore(snapshot, Choices(device.device, served, backend, held["retention"]))
 
 
 def _serves_elsewhere(parts: Parts) -> bool:

@@ -131,3 +131,12 @@ def _spec_from(entry: Any) -> nest.Spec:
     ):
         raise ValueError(f"a field has the structure {entry!r}")
     return kind, tuple(keys), tuple(_spec_from(child) for child in children)
+
+
+def served_on(origin: str, choices: Choices, saved: Any) -> torch.device | None:
+    """Where a loaded buffer serves its batches. None is its own device."""
+    if choices.sample_device is not None:
+        return devices.resolve("sample_device", choices.sample_device)
+    if choices.device is None and saved is not None:
+        return saved_device(origin, "sample_device", str(saved))
+    return None

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import checks, devices
-from ..checkpoint import archive, dicts, settings
-from ..checkpoint.atomic import PathLike, replacing
-from ..checkpoint.settings import Choices
 from ..front import Front
-from ..kernels.state import zeros
 from ..priority import Priority, Proportional
 from ..retention import Retention, default_retention
 from ..store import inputs
+from ..store.layout import Layout
 from ..store.rows import RowStore
-from ..store.stats import stats
 from . import saving, windows
 from .cutter import Cutter
 from .saving import Parts
@@ -27,7 +22,7 @@ from .windows import SequenceBatch
 _ARGUMENTS = ("obs", "next_obs", "state", *windows.GIVEN)
 
 
-class SequenceBuffer(Front):
+class SequenceBuffer(Front[SequenceBatch, Parts]):
     """A prioritized, compacting buffer whose rows are windows of one episode's steps.
 
     The first `add` fixes the fields' structure, shapes and dtypes.
@@ -41,6 +36,8 @@ class SequenceBuffer(Front):
 
     The other arguments are `ReplayBuffer`'s.
     """
+
+    _kind, _saving, _own = SequenceBatch, saving, ("_cutter", "_settings")
 
     def __init__(
         self,
@@ -67,8 +64,14 @@ class SequenceBuffer(Front):
         self._install(Parts(store, None, chosen, sample_device))
 
     def _install(self, parts: Parts) -> None:
-        self._store, self._cutter, self._settings, self.sample_device = parts
-        self._untruncated = zeros(self.num_envs, torch.bool, self.device)
+        self._store, self._cutter, self._settings, _ = parts
+        self._store.when_stored = (
+            f"a window is stored once it has {self.length} steps, or its episode ends"
+        )
+        super()._install(parts)
+
+    def _unknown(self) -> Layout:
+        return windows.unknown(self.length)
 
     def _parts(self) -> Parts:
         return Parts(self._store, self._cutter, self._settings, self._sample_device)
@@ -159,39 +162,6 @@ class SequenceBuffer(Front):
             if self._cutter is not None:
                 self._cutter.end_episodes(mask)
 
-    def sample(
-        self, batch_size: int, *, beta: float | None = None, out: SequenceBatch | None = None
-    ) -> SequenceBatch:
-        """Draw windows in proportion to their mass, as `ReplayBuffer.sample` draws transitions."""
-        store, served = self._store, self._sample_device
-        size = checks.integer("batch_size", batch_size, 1, 2**30)
-        try:
-            layout, device = store.require_rows(), store.device
-        except ValueError:
-            raise ValueError(
-                "The buffer is empty, so there is nothing to sample. Add steps first: a window is "
-                f"stored once it has {self.length} of them, or its episode ends."
-            ) from None
-        targets = None if out is None else windows.targets_in(out, layout, size, served)
-        if targets is not None and served == device and not layout.narrowed:
-            drawn = targets
-        else:
-            weight = torch.empty(size, dtype=torch.float32, device=device)
-            drawn = [
-                *layout.empty(size, device),
-                weight,
-                torch.empty_like(weight, dtype=torch.int64),
-            ]
-        store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
-        if out is None or targets is None:
-            return windows.batch_of(layout, drawn, served)
-        if drawn is targets:
-            torch.autograd.graph.increment_version(targets)
-        else:
-            for target, tensor in zip(targets, drawn, strict=True):
-                target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, served))
-        return out
-
     def update_priorities(self, keys: Any, td_error: Any, *, mask: Any = None) -> None:
         """Record each step's TD error, `[batch, length]`, for the windows of `batch.key`.
 
@@ -228,77 +198,11 @@ class SequenceBuffer(Front):
             counted = counted if mask is None else counted & mask
             store.update(keys, windows.window_errors(errors, counted, self._settings.eta))
 
-    def contents(self) -> SequenceBatch:
-        """A copy of every stored window, by env and oldest first, with unit weights."""
-        with self._store.lock:
-            for batch in self._read(None):
-                return batch
-        layout = self._store.layout or windows.unknown(self.length)
-        key = torch.empty(0, dtype=torch.int64, device=self.device)
-        nothing = [*layout.empty(0, self.device), key.float(), key]
-        return windows.batch_of(layout, nothing, self._sample_device)
-
-    def chunks(self, size: int) -> Iterator[SequenceBatch]:
-        """`contents()`, at most `size` windows at a time. The buffer may be used in between."""
-        return self._read(checks.integer("size", size, 1))
-
-    def _read(self, size: int | None) -> Iterator[SequenceBatch]:
-        for columns, key in self._store.read(size):
-            assert self._store.layout is not None
-            tensors = [*columns, torch.ones_like(key, dtype=torch.float32), key]
-            yield windows.batch_of(self._store.layout, tensors, self._sample_device)
-
     def stats(self) -> dict[str, float]:
         """`ReplayBuffer`'s numbers, counted in windows, and `broken_episodes`."""
         with self._store.lock:
             broken = self._cutter.breaks() if self._cutter else 0
-            return stats(self._store) | {"broken_episodes": broken}
-
-    def save(self, path: PathLike) -> None:
-        """Write everything, unfinished windows included, as `ReplayBuffer.save` does."""
-        with replacing(path) as file, self._store.lock:
-            archive.write(file, saving.capture(self._parts()))
-
-    @classmethod
-    def load(
-        cls,
-        path: PathLike,
-        *,
-        device: torch.device | str | None = None,
-        sample_device: torch.device | str | None = None,
-        retention: Retention | None = None,
-        backend: str | None = None,
-    ) -> Self:
-        """The buffer that `save` wrote, with the options of `ReplayBuffer.load`."""
-        buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
-        with archive.read(path) as snapshot:
-            buffer._install(saving.restore(snapshot, choices))
-        return buffer
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of everything, as plain data and CPU tensors, for `torch.save`."""
-        with self._store.lock:
-            return dicts.to_dict(saving.capture(self._parts()))
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Become the saved buffer, as `ReplayBuffer.load_state_dict` does."""
-        with self._store.lock:
-            self._install(saving.restore_into(self._parts(), dicts.from_dict(state_dict)))
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        own = "_store", "_cutter", "_settings", "_sample_device", "_untruncated"
-        attached = {name: value for name, value in vars(self).items() if name not in own}
-        # Tensors stand for the devices, so that torch.load's map_location moves the buffer.
-        places = [torch.empty(0, device=device) for device in (self.device, self.sample_device)]
-        backend = self.device.type, settings.chosen_backend(self.backend, self.device)
-        return self.state_dict(), places, backend, self.retention, attached
-
-    def __setstate__(self, pickled: tuple[Any, ...]) -> None:
-        state, (kept, served), (kind, backend), retention, attached = pickled
-        backend = backend if kept.device.type == kind else None
-        choices = Choices(kept.device, served.device, backend, retention)
-        self._install(saving.restore(dicts.from_dict(state), choices))
-        vars(self).update(attached)
+            return super().stats() | {"broken_episodes": broken}
 
     def __repr__(self) -> str:
         return (

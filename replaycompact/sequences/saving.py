@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks, declared, devices, transitions
+from .. import checks, declared, transitions
 from ..checkpoint import settings, stores
 from ..checkpoint.settings import Choices
 from ..checkpoint.snapshot import Array, Snapshot, dtype_name, dtype_named, parsing
@@ -70,11 +70,7 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
         elsewhere, measured = saved["sample_device"], bool(saved["measured"])
         if (entry := snapshot.settings["store"]["layout"]) is not None:
             _check_fields(settings.layout_from(entry), chosen)
-    served = None
-    if choices.sample_device is not None:
-        served = devices.resolve("sample_device", choices.sample_device)
-    elif choices.device is None and elsewhere is not None:
-        served = settings.saved_device(origin, "sample_device", str(elsewhere))
+    served = settings.served_on(origin, choices, elsewhere)
 
     store, cutter = stores.restore(snapshot, choices), None
     store.slack, store.bound, store.exact = 1, store.bound + 1, False

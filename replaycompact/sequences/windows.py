@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .. import nest, transitions
-from ..devices import moved
 from ..store.inputs import as_tensor
 from ..store.layout import Field, Layout
 
@@ -95,43 +94,6 @@ def check_first_state(state: Any, lead: tuple[int, ...]) -> None:
                 f"{path} has shape {list(shape)}. Pass it with {list(lead)} in front: for "
                 "torch's [layers, envs, hidden], that is .transpose(0, 1)."
             )
-
-
-def batch_of(layout: Layout, tensors: list[Tensor], device: torch.device) -> SequenceBatch:
-    """Stored columns, a weight and a key as a batch on `device`, in the dtypes they came in."""
-    *columns, weight, key = (moved(tensor, device) for tensor in tensors)
-    if layout.narrowed:
-        columns = [t.to(column.dtype) for t, column in zip(columns, layout.columns, strict=True)]
-    return SequenceBatch(**layout.nested(columns, key.shape), weight=weight, key=key)
-
-
-def targets_in(out: SequenceBatch, layout: Layout, size: int, device: torch.device) -> list[Tensor]:
-    """The columns of `out`, then its weight and key, once they are known to be safe to fill."""
-    remedy = f"Pass a SequenceBatch that sample({size}) returned."
-    if not isinstance(out, SequenceBatch):
-        raise TypeError(f"out is a {type(out).__name__}. {remedy}")
-    added = {
-        "weight": Field.scalar("weight", torch.float32),
-        "key": Field.scalar("key", torch.int64),
-    }
-    targets: dict[int, Tensor] = {}
-    for name, (spec, columns) in (layout.fields | added).items():
-        found = nest.flatten(spec, f"out.{name}", getattr(out, name))
-        for tensor, column in zip(found, columns, strict=True):
-            form = column.dtype, (size, *column.shape), device
-            if not (
-                isinstance(tensor, Tensor)
-                and (tensor.dtype, tensor.shape, tensor.device) == form
-                and tensor.is_contiguous()
-                and not tensor.requires_grad
-                and tensor.data_ptr() not in targets
-            ):
-                raise ValueError(
-                    f"out.{column.name} is not a contiguous {form[0]} {list(form[1])} on "
-                    f"'{device}' with its own memory and no grad. {remedy}"
-                )
-            targets[tensor.data_ptr()] = tensor
-    return list(targets.values())
 
 
 def window_errors(errors: Tensor, counted: Tensor, eta: float) -> Tensor:

@@ -125,7 +125,7 @@ def test_narrowed_observations_come_back_in_their_dtype_and_out_is_filled(fast_b
         assert buffer.sample(1, out=out) is out
         assert_identical(out.obs, wanted)
         assert all(leaf.is_contiguous() for leaf in tree_leaves(out))
-        with pytest.raises(ValueError, match=r"out\.obs is not .* \[2, 4, 5\]"):
+        with pytest.raises(ValueError, match=r"out\.obs is .* not .* \[2, 4, 5\]"):
             buffer.sample(2, out=out)
 
 

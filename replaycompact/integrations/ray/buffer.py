@@ -12,7 +12,7 @@ import ray
 import torch
 from torch import Tensor
 
-from ... import checks, devices, transitions
+from ... import checks, devices, serving
 from ...batch import Batch
 from ...checkpoint.atomic import PathLike
 from ...priority import Priority, Proportional
@@ -208,8 +208,8 @@ class ShardedReplayBuffer:
             if column.shape:
                 columns[i] = columns[i].view(size, *column.shape)
         if out is None:
-            return transitions.batch_of(layout, columns, weight, key, device)
-        targets = transitions.targets_in(out, layout, size, device)
+            return serving.batch_of(Batch, layout, [*columns, weight, key], device)
+        targets = serving.targets_in(Batch, out, layout, size, device)
         for target, tensor in zip(targets, (*columns, weight, key), strict=True):
             target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, device))
         return out
