@@ -13,6 +13,7 @@ from .machine import (
     copy_bytes,
     exchange_bytes,
     fence,
+    helper,
     kernel,
     on_stack,
     prefetch_bytes,
@@ -45,18 +46,29 @@ def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
         _move(envs * _SLICES, work, job)
 
 
+@helper
+def _move_dense(lane: int, run: int, how: int, holes: Pointer, movers: Pointer, count: int) -> None:
+    for i in range(count):
+        if how == _EXCHANGE:
+            exchange_bytes(lane + holes[i] * run, lane + movers[i] * run, run)
+        else:
+            copy_bytes(lane + holes[i] * run, lane + movers[i] * run, run)
+
+
 @kernel
 def _move_runs(
     lane: int, stride: int, run: int, how: int, holes: Pointer, movers: Pointer, count: int
 ) -> None:
-    if run == stride == 4:
-        # Dense enough for the hardware to fetch ahead, and too short to repay a choice of width.
-        values = at(lane, np.int32)
-        for i in range(count):
-            evicted, values[holes[i]] = values[holes[i]], values[movers[i]]
-            if how == _EXCHANGE:
-                values[movers[i]] = evicted
-        return
+    if run == stride and run <= 16:
+        # Dense enough for the hardware to fetch ahead, and too short to repay a choice of width
+        # for each row. With a constant, the choice compiles away.
+        if run == 1:
+            return _move_dense(lane, 1, how, holes, movers, count)
+        if run == 4:
+            return _move_dense(lane, 4, how, holes, movers, count)
+        if run == 8:
+            return _move_dense(lane, 8, how, holes, movers, count)
+        return _move_dense(lane, run, how, holes, movers, count)
     ahead = max(1, min(_AHEAD // run, 24))
     for i in range(-ahead, count):
         if i + ahead < count:
