@@ -22,6 +22,7 @@ _LEAST, _MOST = 1 << 17, 1 << 27  # bytes of an array that is worth keeping
 class ServedLayout(Layout):
     def __init__(self, fields: Mapping[str, Field], *, strided: Collection[str]) -> None:
         super().__init__(fields, strided=strided)
+        self.served = weakref.proxy(self)  # a cycle would hold the memory past the buffer's end
         self._unused: dict[str, deque[np.ndarray]] = {c.name: deque(maxlen=1) for c in self.columns}
 
     def empty(self, count: int, device: torch.device) -> list[Tensor]:
@@ -45,5 +46,7 @@ class ServedLayout(Layout):
         # The tensor's storage holds this view, so it lives as long as anything made from either.
         lent = block.view()
         if size <= _MOST:
-            weakref.finalize(lent, unused.append, block)
-        return torch.from_numpy(lent).view(column.stored).view(count, *column.shape)
+            # At exit it would hand back the memory of batches that are still held.
+            weakref.finalize(lent, unused.append, block).atexit = False  # type: ignore[misc]
+        # Detached, so that it is no view to autograd, as a small batch's is not.
+        return torch.from_numpy(lent).view(column.stored).view(count, *column.shape).detach()

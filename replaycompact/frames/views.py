@@ -22,6 +22,8 @@ Maker = Callable[[], Any]
 class PolicyLayout(Layout):
     def __init__(self, layout: SharedLayout, kernels: Backend, pool: Pool) -> None:
         super().__init__(layout.fields)
+        # Not itself, since a cycle would hold a discarded pool until the next collection.
+        self.served = layout.served
         self._layout, self._kernels, self._pool = layout, kernels, pool
 
     def nested(self, columns: Sequence[Tensor], lead: tuple[int, ...]) -> Any:

@@ -1,6 +1,7 @@
 """Shared frames with the buffer's other features, and with input as users have it."""
 
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -60,6 +61,28 @@ def test_a_batchs_memory_is_used_again_only_when_nothing_refers_to_it():
         before = np.asarray(kept).copy()
         assert len({buffer.sample(8).obs.data_ptr() for _ in range(3)}) == 1
         assert np.array_equal(kept, before)
+
+
+def test_autograd_keeps_a_large_batch_and_takes_it_for_an_ordinary_tensor():
+    buffer, weight = rc.ReplayBuffer(20, frames=FOUR, seed=0), torch.ones(7056, requires_grad=True)
+    buffer.extend(**with_obs(Stream(1, (1, 7056)).steps(10), np.float32))
+    obs = buffer.sample(8).obs.detach_()
+    loss, expected = (obs * weight).sum(), obs.sum((0, 1))
+    del obs
+    buffer.sample(8)
+    loss.backward()
+    assert torch.equal(weight.grad, expected)
+
+
+def test_a_batch_that_is_held_at_exit_keeps_its_memory(monkeypatch):
+    """Exit handlers and daemon threads may still sample."""
+    monkeypatch.setattr(weakref.finalize, "_registry", {})
+    monkeypatch.setattr(weakref.finalize, "_shutdown", False)
+    buffer = rc.ReplayBuffer(20, frames=FOUR)
+    Stream(1, (1, 84, 84)).feed(2, buffer)
+    held = buffer.sample(8)
+    weakref.finalize._exitfunc()
+    assert buffer.sample(8).obs.data_ptr() != held.obs.data_ptr()
 
 
 def test_chosen_keys_of_a_nested_observation(backend):
