@@ -2,4 +2,5 @@
 
 `stage` turns a step's stacks into cells on its way in, and `store` turns them back. `cells` finds
 the frames that no row needs any more, and `evict` chooses rows so that few frames suffice.
+`gauge` tells `store` when the pool may be full.
 """

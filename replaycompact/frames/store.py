@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from ..store.layout import Layout
 from ..store.rows import RowStore
 from . import evict, moving
 from .cells import Users, free_all_but, in_use, rows_that_fit
+from .gauge import Gauge
 from .layout import SharedLayout
 from .options import SharedFrames
 from .views import PolicyLayout
@@ -33,7 +34,6 @@ class FrameStore(RowStore):
     """Its rows hold cells. It is written through `share`, and serves whole stacks."""
 
     layout: SharedLayout | None
-    pool: Pool  # once there is a layout
 
     def __init__(self, *arguments: Any, frames: SharedFrames, n_step: int) -> None:
         if not isinstance(frames, SharedFrames):
@@ -41,11 +41,12 @@ class FrameStore(RowStore):
         super().__init__(*arguments)
         self.frames, self.slack = frames, n_step - 1
         self.pending: Pending | None = None  # the steps that wait for their n-step return
+        self.pool = cast(Pool, None)  # until there is a layout
         self.frame_evictions = 0
         self._most = 2 * frames.stack  # cells that one step can take
         # The cells of the last step, of the next, and of those that wait, beyond any row's.
         self._spare = 2 * self._most + (n_step + 1) * frames.stack * (n_step > 1)
-        self._room = 0  # no lane has fewer free cells
+        self._gauge = Gauge(self._most)
         self._warned_of_overlap = False
         self._drawn: tuple[Tensor, Sequence[Tensor]] | None = None
 
@@ -86,9 +87,9 @@ class FrameStore(RowStore):
         """Keep a step's new frames, and give back the step with cells in place of its stacks."""
         assert self.layout is not None
         self.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
-        if self._room < self._most:
+        if not self._gauge.has_room():
             self._find_room(step.order)
-        self._room -= self._most
+        self._gauge.book(self.pool.room)
         sources, stacks = list(step.sources), []
         for shared in self.layout.shared:
             obs, after = shared.columns
@@ -107,8 +108,8 @@ class FrameStore(RowStore):
     def _find_room(self, mask: Tensor | None) -> None:
         """Read the true room, and free more if a lane of this step may run out. A GPU waits."""
         pool = self.pool
-        self._room = int(pool.room.min())
-        if self._room >= self._most:
+        self._gauge.reset(int(pool.room.min()))
+        if self._gauge.has_room():
             return
         if mask is not None and not (mask & (pool.room < self._most)).any():
             return
@@ -123,7 +124,7 @@ class FrameStore(RowStore):
                 self.compactions += 1
                 used = in_use(pool, self.users())
             free_all_but(pool, used)
-        self._room = wanted
+        self._gauge.reset(wanted)
 
     def _warn_of_overlap(self, counts: Tensor) -> None:
         lane = counts.argmax()
@@ -162,7 +163,7 @@ class FrameStore(RowStore):
             super().compact(keep)
             if self.layout is not None:
                 with self.stopwatch.running():
-                    self._room = 0
+                    self._gauge.reset(0)
                     free_all_but(self.pool, in_use(self.pool, self.users()))
 
     def move_in(self, state: State, bound: int) -> None:
@@ -176,7 +177,8 @@ class FrameStore(RowStore):
         def switch() -> None:
             for cells, renumbered in pinned:
                 cells.copy_(renumbered)
-            self.pool, self.frame_evictions, self._room, self._drawn = pool, evictions, 0, None
+            self._gauge.reset(0)
+            self.pool, self.frame_evictions, self._drawn = pool, evictions, None
             self.adopt(state, bound, exact=exact)
 
         self._change(finish, switch)

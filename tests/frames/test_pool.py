@@ -1,9 +1,13 @@
 """How many frames the rows take, and what goes when the pool fills."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 import replaycompact as rc
+from tests.conftest import BACKENDS
 from tests.frames.streams import Stream, assert_among, assert_same
 
 
@@ -144,14 +148,57 @@ def test_tiny_lanes_take_stacks_that_share_nothing(policy, slots, n_step):
             assert_among(ours.sample(4), everything)
 
 
-def test_add_seldom_reads_the_pools_room(monkeypatch):
-    """On a GPU, each read waits."""
-    buffer, reads = rc.ReplayBuffer(2048, frames=rc.SharedFrames(4)), []
-    buffer.extend(**long_run(1, 2048, 200))
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b != ("torch", "cpu")], ids="-".join)
+def test_add_waits_for_the_pools_room_once_after_a_compaction(backend, monkeypatch):
+    if backend.interpreted:
+        pytest.skip("the interpreter is slow")
+    buffer, waits = backend.buffer(2048, frames=rc.SharedFrames(4)), []
     find = buffer._store._find_room
-    monkeypatch.setattr(buffer._store, "_find_room", lambda mask: reads.append(find(mask)))
-    buffer.extend(**long_run(1, 512, 200))
-    assert buffer.stats()["compactions"] == 1 <= len(reads) <= 16
+    monkeypatch.setattr(buffer._store, "_find_room", lambda mask: waits.append(find(mask)))
+    buffer.extend(**long_run(1, 3000, 200))
+    # And once at the first step.
+    assert (buffer.stats()["compactions"], len(waits)) == (2, 3)
+
+
+@pytest.mark.filterwarnings("ignore:A lane's .* frames are taken")
+@pytest.mark.parametrize("policy", [rc.KeepTop(), rc.KeepNewest()], ids=repr)
+def test_a_late_reading_of_the_room_never_overstates_it_or_moves_an_eviction(policy):
+    options = {"num_envs": 2, "frames": rc.SharedFrames(2), "retention": policy, "seed": 0}
+    ours, careful = (rc.ReplayBuffer(400, **options) for _ in "ab")
+    stream = Stream(2, stack=2, ends=0)
+    for t in range(600):
+        step = stream.step()
+        if t % 200 > 120:  # one lane suddenly takes the most that it can
+            for name in ("obs", "next_obs"):
+                step[name][1] = stream.rng.integers(256, size=(2, 5))
+        careful._store._gauge.reset(0)
+        ours.add(**step), careful.add(**step)
+        assert ours._store._gauge.least <= ours._store.pool.room.min()
+        assert len(ours) == len(careful)
+    assert_same(ours.contents(), careful.contents())
+    assert ours.stats()["frame_evictions"] > 100
+
+
+@pytest.mark.parametrize("how", ["resize", "load", "drop"])
+def test_discarded_memory_is_released_at_once(how):
+    buffer = rc.ReplayBuffer(16, frames=rc.SharedFrames(4))
+    empty = buffer.state_dict()
+    gc.disable()
+    try:
+        Stream(1, (1, 84, 84)).feed(20, buffer)
+        buffer.sample(8)
+        held = [weakref.ref(buffer._store.pool.frames)]
+        if how == "resize":
+            buffer.resize(8)
+        else:
+            held.append(weakref.ref(buffer._store.layout.served._unused["obs"][0]))
+            if how == "load":
+                buffer.load_state_dict(empty)
+            else:
+                del buffer
+        assert all(memory() is None for memory in held)
+    finally:
+        gc.enable()
 
 
 def test_a_resize_keeps_all_that_fits(fast_backend):
