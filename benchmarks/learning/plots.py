@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ _COLOURS = {
     "ring": "#999999",
     "refreshed": "#009E73",
     ", 0)": "#E69F00",
+    "KeepTop(0.75, 0.5)": "#8C510A",
     "KeepTop": "#D55E00",
     "KeepRandom": "#0072B2",
 }
@@ -54,8 +56,8 @@ def headline(results: Results, default: str) -> Figure:
         places = np.arange(len(results)) + shift
         ax.bar(places, value, 0.25, color=colour, label=label)
         ax.vlines(places, low, high, color="black", linewidth=1)
-    names = [trial.replace(" ", "\n", 1) + "*" * (trial in CONFIRMING) for trial in results]
-    ax.set_xticks(range(len(results)), names, fontsize=9)
+    names = [textwrap.fill(trial, 11) + "*" * (trial in CONFIRMING) for trial in results]
+    ax.set_xticks(range(len(results)), names, fontsize=8)
     ax.set_ylabel("return over the run\n(0 untrained, 1 good)", fontsize=9)
     ax.margins(x=0.01)
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
