@@ -14,6 +14,7 @@ from torch import Tensor
 from .pool import Part, Pool, Stacks
 from .spans import Plan, Scores, Span
 from .state import Pending, State, Write
+from .windows import Stage, Step
 from .workspace import Workspace
 
 BACKENDS = ("triton", "numba", "torch")
@@ -74,6 +75,9 @@ class Backend(Protocol):
 
     def assemble(self, pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:
         """Fill one or two contiguous `outs` with stacks, from int32 `cells[outs, rows, stack]`."""
+
+    def append(self, stage: Stage, step: Step) -> None:
+        """Add a step to each lane's window, and mark the finished windows in `stage.order`."""
 
 
 @cache

@@ -1,1 +1,1 @@
-"""Windows of consecutive steps as rows: `buffer`, in front of it `cutter`, and its kernels."""
+"""Windows of consecutive steps as rows: `buffer` checks the steps, and `cutter` gathers them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import warnings
 from collections.abc import Mapping
@@ -12,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.on_torch.windows import close
 from ..kernels.state import NO_ERROR, Write, zeros
+from ..kernels.windows import Stage, Step, Track
 from ..store.layout import Layout
 from ..store.rows import RowStore
-from . import on_torch
-from .stage import Stage, Step, Track
 from .windows import GIVEN, step_layout, window_errors
 
 
@@ -63,7 +62,6 @@ class Cutter:
         )
         self.store, self.steps = store, step_layout(layout)
         self.measured = self.warned = False  # whether any step came with an error, or broke
-        self._append = importlib.import_module(f".on_{store.backend}", __package__).append
         self._finished = Write(layout.views(s.windows), 2, None, s.order)
         self._valid = layout.nested(self._finished.sources, (envs, 2))["valid"]
         self._errors = s.windows[..., row_end : row_end + 4 * length].view(torch.int32)
@@ -101,14 +99,14 @@ class Cutter:
         )
         self.store.pay()
         self.measured |= error is not None
-        self._append(s, step)
+        self.store.kernels.append(s, step)
         self._release(1)
         if self._host is not None and not self.warned and self._host[1].any():
             self.breaks()
 
     def end_episodes(self, mask: Tensor | None) -> None:
         self.store.pay()
-        on_torch.close(self.stage, self._true if mask is None else mask)
+        close(self.stage, self._true if mask is None else mask)
         self._release(0)
 
     def _release(self, steps: int) -> None:

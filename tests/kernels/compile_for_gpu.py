@@ -85,6 +85,16 @@ def share_frames(envs, batch, stack=4, size=84 * 84, run=84 * 84, mask=None):
     on_triton.assemble(pool, part, torch.zeros(2, batch, stack, dtype=torch.int32), outs)
 
 
+def cut_windows(envs, overlap=0, *, plain=True):
+    buffer = rc.SequenceBuffer(4 * envs, overlap + 1, overlap, num_envs=envs)
+    obs = flag = torch.zeros(envs, dtype=torch.bool)
+    options = {}
+    if not plain:
+        obs = {"pixels": torch.zeros(envs, 4, 84, 84, dtype=torch.uint8), "flag": flag}
+        options = {"state": (torch.zeros(envs, 64), torch.zeros(envs, 3).half()), "mask": flag}
+    buffer.add(obs, flag, flag, obs, flag, **options)
+
+
 def use_history():
     for frame in (torch.zeros(64, 6), torch.zeros(64, 33, 33, 3, dtype=torch.uint8)):
         history, every = rc.HistoryBuffer(12, 64), torch.ones(64, dtype=torch.bool)
@@ -131,6 +141,7 @@ def main():
     compact(1, SHORT_LANE + 16, 4096)
     use_store(32, 1_000_000, 256, steps=2)
     share_frames(8, 32)
+    cut_windows(8)
     usual = len(built)
 
     # Only sizes change here, in the ways that Triton tells apart: 1, multiples of 16, the rest.
@@ -141,6 +152,8 @@ def main():
     use_store(48, 900_000, 1001, steps=17)
     share_frames(1, 1)
     share_frames(16, 33)
+    cut_windows(1)
+    cut_windows(16)
     recompiled = [kernel.name for kernel in list(built.values())[usual:]]
 
     compact_odd_layouts()
@@ -151,6 +164,7 @@ def main():
     use_store(4, 1000, 8, steps=2, masked=True, retention=ByReward(), n_step=3)
     share_frames(2, 8, stack=3, size=105, run=3, mask=torch.ones(2, dtype=torch.bool))
     share_frames(2, 8, stack=1, size=1504, run=1504)
+    cut_windows(2, 5, plain=False)
     use_history()
     kernels_built = [describe(kernel) for kernel in built.values()]
     print(json.dumps({"kernels": kernels_built, "usual": usual, "recompiled": recompiled}))

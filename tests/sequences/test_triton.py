@@ -1,8 +1,3 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -25,13 +20,3 @@ def test_an_add_is_four_launches_with_no_wait_and_no_allocation(backend, slots, 
             buffer.add(*step, state=obs, mask=flag)
     assert watch.launches == ["_advance", "_copy_step", "_write", "_refresh"] * 2
     assert (watch.faults, len(buffer)) == ([], 4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
-def test_the_kernels_compile(target):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.sequences.compile_for_gpu", target]
-    root = Path(__file__).parents[2]
-    result = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
-    assert result.stdout.split() == ["_advance", "_copy_step"] * 2, result.stderr

@@ -8,9 +8,11 @@ from .sample import sample
 from .select import select
 from .tree import fans
 from .update import find, update
+from .windows import append
 from .write import write
 
 __all__ = [
+    "append",
     "assemble",
     "fans",
     "find",

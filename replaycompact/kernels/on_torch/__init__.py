@@ -7,9 +7,11 @@ from .frames import assemble, share
 from .sample import sample
 from .tree import fans
 from .update import find, update
+from .windows import append
 from .write import write
 
 __all__ = [
+    "append",
     "assemble",
     "fans",
     "find",

@@ -14,9 +14,11 @@ from .move import move
 from .sample import sample
 from .select import select
 from .update import find, update
+from .windows import append
 from .write import write
 
 __all__ = [
+    "append",
     "assemble",
     "fans",
     "find",

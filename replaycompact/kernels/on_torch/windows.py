@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..kernels.finish import finish
-from ..kernels.on_torch.write import as_bytes
-from .stage import Stage, Step, Track
+from ..finish import finish
+from ..windows import Stage, Step, Track
+from .write import as_bytes
 
 
 def close(s: Stage, mask: Tensor) -> None:

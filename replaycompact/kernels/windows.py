@@ -1,9 +1,9 @@
-"""What the window kernels see. Each of `on_numba`, `on_torch` and `on_triton` has `append`.
+"""What the window kernels see: each lane's unfinished window, and the step that joins it.
 
 A lane builds its window in one of two *sides*. The next window begins in the other, so the
 overlap is copied between places that are apart, and one step can finish a window in each.
 
-`append(stage, step)` does this in each lane that is not masked, and clears `order` in the rest:
+`Backend.append` does this in each lane that is not masked, and clears `order` in the rest:
 
 1. If an episode is open and `step.obs` is not its last `next_obs`, the episode was abandoned. A
    window with steps that are not yet stored is finished, as truncated.

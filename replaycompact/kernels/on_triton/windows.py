@@ -1,7 +1,4 @@
-"""Cutting windows on a GPU: one launch moves the cursors, and one copies.
-
-They keep the rules at the top of `kernels/on_triton/__init__.py`.
-"""
+"""Cutting windows on a GPU: one launch moves the cursors, and one copies."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels.on_triton.launch import Kernel, cdiv, hide, reveal
-from ..kernels.on_triton.rows import unsigned
-from .stage import Stage, Step, Track
+from ..windows import Stage, Step, Track
+from .launch import Kernel, cdiv, hide, reveal
+from .rows import unsigned
 
 _WORDS = tl.constexpr(512)  # that a program moves at a time
 Numbers = tuple[tuple[int, ...], ...]

@@ -6,9 +6,9 @@ import struct
 
 import numpy as np
 
-from ..kernels.on_numba.machine import address_of, at, copy_bytes, helper, words
-from ..kernels.on_numba.threads import Parallel
-from .stage import Stage, Step
+from ..windows import Stage, Step
+from .machine import address_of, at, copy_bytes, helper, words
+from .threads import Parallel
 
 
 def append(s: Stage, step: Step) -> None:
