@@ -75,7 +75,8 @@ def curves(results: Results, arms: Sequence[str]) -> Figure:
             band = np.quantile(
                 resampled(returns, np.random.default_rng(0), 1000), [0.025, 0.975], 0
             )
-            ax.plot(done, iqm(returns), "--" if "10x" in arm else "-", color=colour, label=arm)
+            style = ("o" if len(done) < 8 else "") + ("--" if "10x" in arm else "-")
+            ax.plot(done, iqm(returns), style, color=colour, label=arm)
             ax.fill_between(done, *band, color=colour, alpha=0.12, linewidth=0)
         ax.set_title(f"{trial} ({len(cells[RING])} seeds)", fontsize=10)
         ax.set_xlabel("% of the run", fontsize=8)
