@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import checks, devices, kernels
 from .kernels.state import zeros
+from .operators import operator
 from .store.inputs import cast, shaped
 from .traceable import as_tensor, copy_, flags_, on_host
 
@@ -42,9 +43,14 @@ class HistoryBuffer:
         self._device = device = devices.resolve("device", device)
         self._frames: Tensor | None = None
         self._form: tuple[torch.Size, torch.dtype, torch.device] | None = None
-        self._lengths, self._rows, self._newest = (zeros(envs, torch.int64, device) for _ in "123")
+        self._lengths = zeros(envs, torch.int64, device)
+        self._ids = torch.arange(envs, out=zeros(envs, torch.int64, device))
+        # Where each env's newest frame lies, among the frames of all envs.
+        self._newest = zeros(envs, torch.int64, device)
         torch.arange(self._length - 1, envs * self._length, self._length, out=self._newest)
-        self._chosen = zeros(envs, torch.bool, device)
+        # Scratch, so that no call allocates.
+        self._rows = zeros(envs, torch.int64, device)
+        self._chosen, self._valid = zeros(envs, torch.bool, device), zeros(1, torch.bool, device)
 
     def append(self, data: Any, *, mask: Any = None) -> None:
         """Copy in one frame, `[envs, ...]`. An env's first since a reset fills its whole history.
@@ -152,20 +158,24 @@ class HistoryBuffer:
         if value is None:
             return None, None
         if isinstance(value, slice):
-            return None, torch.arange(self._envs, device=self._device)[value]
+            return None, self._ids[value]
         chosen = as_tensor(name, value)
         if not chosen.numel():
-            return None, self._rows[:0]
+            return None, self._ids[:0]
         if chosen.dtype in (torch.bool, torch.uint8) or chosen.is_floating_point():
             return self._flags(name, chosen), None
         if chosen.shape[1:] not in ((), (1,)):
             raise ValueError(f"{name} has shape {list(chosen.shape)}. Pass a flat list of ids.")
         ids = _integers(name, chosen, self._envs - 1).reshape(-1)
-        if on_host(ids) and len(ids) == self._envs > 2 and ids.numpy().max() <= 1:
-            raise ValueError(
-                f"{name} has a 0 or 1 for each env, but integers are ids. Pass {name}.bool()."
-            )
-        return None, devices.moved(ids, self._device).long()
+        moved = devices.moved(ids, self._device).long()
+        if len(ids) == self._envs > 2:
+            message = f"{name} has a 0 or 1 for each env, but integers are ids. Pass {name}.bool()."
+            if not on_host(ids):
+                beyond = torch.gt(moved, 1, out=self._chosen)
+                torch._assert_async(torch.any(beyond, 0, keepdim=True, out=self._valid), message)
+            elif ids.numpy().max() <= 1:
+                raise ValueError(message)
+        return None, moved
 
     def _flags(self, name: str, mask: Tensor) -> Tensor:
         if mask.dtype == torch.bool and mask.device == self._device and mask.shape == (self._envs,):
@@ -228,6 +238,7 @@ def _shift(
     increment_version((frames,))
 
 
-_operator = torch.library.custom_op(
-    "replaycompact::shift_history", _shift, mutates_args=("frames", "lengths")
-)
+_operator = operator(
+    "shift(Tensor(a!) frames, Tensor(b!) lengths, Tensor? data, Tensor? mask, str backend) -> ()",
+    replayable=True,
+)(_shift)

@@ -106,6 +106,19 @@ def test_every_way_to_name_envs(chosen):
     assert delay.delays.tolist() == [0, 2, 0, 2]
 
 
+def test_an_integer_mask_is_refused_where_its_values_cannot_be_read():
+    """A compiled call takes the branch that a GPU does."""
+    torch.compiler.reset()
+    history = rc.HistoryBuffer(1, 4)
+    history.append(torch.ones(4))
+    reset = torch.compile(history.reset, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match=r"Pass mask_or_ids\.bool\(\)"):
+        reset(torch.tensor([0, 0, 0, 1]))
+    assert history.lengths.tolist() == [1] * 4
+    reset(torch.tensor([3, 0, 2, 1]))
+    assert history.lengths.tolist() == [0] * 4
+
+
 def test_frames_as_users_have_them(backend):
     wide, history = torch.randn(3, 8, device=backend.device), history_on(backend, 6, 3)
     given = [
@@ -237,17 +250,19 @@ class Loop:
             assert torch.equal(self.old, eager.old)
 
 
-def test_a_warm_step_neither_allocates_nor_reads(backend):
+def test_a_warm_step_neither_allocates_nor_reads(backend, monkeypatch):
     if backend.name != "triton":
         pytest.skip("the watch is for Triton's path")
     from tests.kernels.test_triton import watched
 
-    loop, ids = Loop(backend), torch.tensor([2], device=backend.device)
+    monkeypatch.setattr("replaycompact.history.on_host", lambda tensor: False)
+    loop, ids = Loop(backend), torch.arange(4, device=backend.device)
     loop.step()
     with watched(backend) as watch:
         loop.step()
-        loop.history.reset(ids)
-    assert (watch.launches, watch.faults) == (["_shift"] * 6, [])
+        for chosen in (ids[2:], ids, slice(None)):
+            loop.history.reset(chosen)
+    assert (watch.launches, watch.faults) == (["_shift"] * 8, [])
 
 
 def test_a_step_changes_nothing_on_the_host(backend):
