@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -45,10 +46,14 @@ class Recorder:
         Args:
             mask: The envs that were reset, if not all. Their waiting n-step returns are closed.
         """
-        if not self._obs:
-            self._allocate(obs)
-        leaves = self._leaves("obs", obs)
-        self.buffer.end_episodes(mask)
+        if self._obs:
+            leaves = self._leaves("obs", obs)
+            self.buffer.end_episodes(mask)
+        else:
+            # Allocating comes last, since `record` takes it to mean that the observation is known.
+            spec, leaves = self._first_leaves(obs)
+            self.buffer.end_episodes(mask)
+            self._allocate(spec, leaves)
         self._remember(leaves, (obs, mask))
 
     def record(
@@ -121,14 +126,16 @@ class Recorder:
             self.buffer.end_episodes(dropped)
         self._remember(leaves, given)
 
-    def _allocate(self, obs: Any) -> None:
+    def _first_leaves(self, obs: Any) -> tuple[nest.Spec, list[Tensor]]:
         spec = nest.spec_of("obs", obs)
         names = nest.paths(spec, "obs")
         leaves = list(map(as_tensor, names, nest.flatten(spec, "obs", obs)))
         if not leaves:
             raise ValueError(f"obs is {obs!r}. Pass an array, or a dict with at least one.")
-        for name, leaf in zip(names, leaves, strict=True):
-            shaped(name, leaf, self._lead, leaf.shape[1:])
+        pairs = zip(names, leaves, strict=True)
+        return spec, [shaped(name, leaf, self._lead, leaf.shape[1:]) for name, leaf in pairs]
+
+    def _allocate(self, spec: nest.Spec, leaves: list[Tensor]) -> None:
         self._spec, self._device = spec, leaves[0].device
         self._names = {name: nest.paths(spec, name) for name in ("obs", "final_obs")}
         self._flags = [zeros(*self._lead, torch.bool, self._device) for _ in range(5)]
@@ -155,9 +162,11 @@ class Recorder:
             self._hold(given)
 
     def _hold(self, given: Any) -> None:
-        """Keep other libraries' arrays alive, and undonated, until torch's stream has read them."""
+        """Keep other libraries from reusing their arrays until torch's stream has read them."""
         arrays = nest.flatten(nest.spec_of("step", given), "step", given)
-        foreign = [a for a in arrays if hasattr(a, "__dlpack__") and not isinstance(a, Tensor)]
+        foreign = [
+            a for a in arrays if hasattr(a, "__dlpack__") and not isinstance(a, Tensor | np.ndarray)
+        ]
         if foreign:
             while self._borrowed and self._borrowed[0][0].query():
                 self._borrowed.popleft()

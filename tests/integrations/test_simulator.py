@@ -1,3 +1,5 @@
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 import torch
@@ -169,6 +171,14 @@ def test_a_refused_step_can_be_recorded_again(wrong, message):
     assert torch.equal(buffer.contents().obs, obs)
 
 
+def test_a_refused_first_reset_leaves_the_observation_unknown():
+    recorder, zeros = Recorder(rc.ReplayBuffer(8, num_envs=2)), torch.zeros(2)
+    with pytest.raises(ValueError, match=r"mask has shape \[1\]"):
+        recorder.reset(zeros, mask=[1])
+    with pytest.raises(RuntimeError, match=r"Call reset\(obs\)"):
+        recorder.record(zeros, zeros, zeros, terminated=zeros, truncated=None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("remedy", "waits"), [("none", True), ("ring", False), ("compact on schedule", False)]
@@ -198,13 +208,16 @@ def test_where_a_wait_remains_without_final_observations(backend, remedy, waits)
     assert remedy == "ring" or "_move" in watch.launches
 
 
-@pytest.mark.parametrize("finals", [pytest.param(True, marks=pytest.mark.slow), False])
-def test_recording_compiles_whole(finals):
+@pytest.mark.parametrize(
+    ("finals", "compiler"),
+    [(False, "aot_eager"), pytest.param(True, "inductor", marks=pytest.mark.slow)],
+)
+def test_recording_compiles_whole(finals, compiler):
     torch.compiler.reset()
     buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4)
     recorder = Recorder(buffer)
     recorder.reset(sim.obs)
-    compiled = torch.compile(record, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(record, fullgraph=True, backend=compiler)
     with torch._dynamo.config.patch(recompile_limit=1):
         for _ in range(20):
             sim.step()
@@ -236,8 +249,9 @@ def test_recording_replays_from_a_cuda_graph(backend):
 def test_brax_rows_follow_its_physics_when_its_arrays_are_donated(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     jax, brax = pytest.importorskip("jax"), pytest.importorskip("brax.envs")
-    # Brax 0.14 checks model files by fields that newer MuJoCo lacks. The physics does not use them.
-    monkeypatch.setattr("brax.io.mjcf.validate_model", lambda model: None)
+    if not version("mujoco").startswith("3."):
+        # Brax 0.14 checks model files by fields that MuJoCo 4 lacks. The physics does not use them.
+        monkeypatch.setattr("brax.io.mjcf.validate_model", lambda model: None)
     envs, steps, gamma = 16, 45, 0.9
     env = brax.create("inverted_pendulum", episode_length=13, batch_size=envs, backend="spring")
     step = jax.jit(env.step, donate_argnums=0)
