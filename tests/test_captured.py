@@ -8,7 +8,7 @@ import torch
 import replaycompact as rc
 from replaycompact import devices
 from tests.conftest import BACKENDS
-from tests.test_compiled import assert_same
+from tests.test_compiled import assert_same, slow
 
 pytest.importorskip("triton")
 on_triton = pytest.mark.parametrize(
@@ -68,7 +68,9 @@ class Loop:
 
 
 @on_triton
-@pytest.mark.parametrize("options", [{}, {"n_step": 2}, {"retention": rc.KeepNewest()}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, slow({"n_step": 2}), slow({"retention": rc.KeepNewest()})], ids=str
+)
 def test_replays_do_what_the_calls_would_have_done(backend, options):
     ours, plain = Loop(backend, 12, **options), Loop(backend._replace(name="torch"), 12, **options)
     for loop in (ours, plain):
@@ -114,6 +116,16 @@ def test_calls_between_replays_count_the_replayed_rows(backend, retention):
 
 
 @on_triton
+def test_compact_sees_rows_that_were_replayed_without_a_reservation(backend):
+    loop = Loop(backend, 8)
+    loop.run(loop.add)
+    with captured(backend) as graph:
+        loop.add()
+    loop.run(graph.replay, 2).buffer.compact(2)
+    assert loop.buffer.contents().reward.tolist() == [3, 3]
+
+
+@on_triton
 def test_what_a_graph_cannot_hold_is_refused(backend):
     loop = Loop(backend, 8)
     with captured(backend), pytest.raises(RuntimeError, match="Add a step outside"):
@@ -138,7 +150,7 @@ def test_a_compaction_of_your_own_tensors_can_be_captured(backend):
 
 
 @pytest.mark.parametrize("n_step", [1, 3])
-@pytest.mark.parametrize("steps", [1, 5, 18])
+@pytest.mark.parametrize("steps", [1, 5, slow(18)])
 def test_no_compaction_falls_within_reserved_steps(fast_backend, steps, n_step):
     loop = Loop(fast_backend, 40, n_step=n_step)
     for _ in range(25):

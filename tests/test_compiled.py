@@ -9,9 +9,21 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import _pytree as pytree
 
 import replaycompact as rc
+from tests.conftest import BACKENDS
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
 
 # Inductor generates code, which takes long on a CPU. `aot_eager` is every stage before that.
-INDUCTOR = pytest.param("inductor", marks=() if torch.cuda.is_available() else pytest.mark.slow)
+INDUCTOR = slow("inductor")
+# Each back end is behind the same operators, so one is enough for each device.
+on_each_device = pytest.mark.parametrize(
+    "backend",
+    [b for b in BACKENDS if b.name != "torch" and not b.interpreted],
+    ids="-".join,
+)
 
 
 @pytest.fixture(params=["aot_eager", INDUCTOR])
@@ -41,7 +53,12 @@ def learn(buffer, weights):
     return (batch.weight * error**2).mean(), batch
 
 
+@pytest.mark.parametrize(
+    "backend", [b if b.name == "numba" else slow(b) for b in BACKENDS], ids="-".join
+)
 def test_a_learning_step_compiles_once_while_the_buffer_fills_and_compacts(backend, compiler):
+    if backend.name == "triton":
+        pytest.importorskip("triton")
     steps = 5 if backend.interpreted else 30
     ours, plain = (backend.buffer(8, num_envs=2, gamma=0.5) for _ in range(2))
     weights = torch.tensor([1.0, -2, 0.5], device=backend.device, requires_grad=True)
@@ -60,7 +77,8 @@ def test_a_learning_step_compiles_once_while_the_buffer_fills_and_compacts(backe
     assert compiler.frame_count == 1
 
 
-def test_calls_keep_their_order_though_no_tensor_links_them(fast_backend, compiler):
+@on_each_device
+def test_calls_keep_their_order_though_no_tensor_links_them(backend, compiler):
     def program(buffer, rows, mask, keys, out, beta):
         obs, action, reward, next_obs, done = rows
         nested = {"near": obs, "pair": (obs, action)}, {"near": next_obs, "pair": (obs, action)}
@@ -71,8 +89,8 @@ def test_calls_keep_their_order_though_no_tensor_links_them(fast_backend, compil
         buffer.sample(4)
         return first, buffer.sample(4, out=out)
 
-    device, step = fast_backend.device, compiled(program, compiler)
-    buffers = [fast_backend.buffer(12, num_envs=2, n_step=2) for _ in range(2)]
+    device, step = backend.device, compiled(program, compiler)
+    buffers = [backend.buffer(12, num_envs=2, n_step=2) for _ in range(2)]
     keys, mask = torch.arange(20, device=device), torch.tensor([True, False], device=device)
     rows = step_of(2, device)
     outs = [program(buffer, rows, mask, keys, None, 0.5)[0] for buffer in buffers]
@@ -101,6 +119,7 @@ def test_one_graph_serves_other_buffers_and_follows_a_resize(compiler):
     assert compiler.frame_count == 2
 
 
+@pytest.mark.slow
 def test_tensordicts_go_in_and_come_out(compiler):
     make = pytest.importorskip("tensordict").TensorDict
     obs, action, reward, _, done = step_of(2, "cpu")
@@ -117,6 +136,23 @@ def test_tensordicts_go_in_and_come_out(compiler):
     assert (got.batch_size, got["x"].tolist()) == ((3,), expected["x"].tolist())
 
 
+@pytest.mark.parametrize("compiler", ["aot_eager"], indirect=True)
+def test_shared_frames_go_in_and_come_out_as_stacks(compiler):
+    film = torch.arange(40, dtype=torch.uint8)[None, :, None].repeat(1, 1, 16)
+
+    def program(buffer, stacks, t):
+        buffer.add(stacks[:, :4], t, t, stacks[:, 1:], t < 0)
+        return buffer.sample(3)
+
+    buffers = [rc.ReplayBuffer(16, frames=rc.SharedFrames(4), seed=0) for _ in range(2)]
+    step = compiled(program, compiler)
+    for t in range(30):
+        arguments = film[:, t : t + 5].clone(), torch.tensor([t])
+        got = (step if t else program)(buffers[0], *arguments)
+        assert_same(got, program(buffers[1], *arguments))
+    assert compiler.frame_count == 1
+
+
 def test_bad_input_gets_the_usual_error(compiler):
     buffer = rc.ReplayBuffer(8, num_envs=2)
     with pytest.raises(Exception, match="Add rows before the first call"):
@@ -130,8 +166,11 @@ def test_bad_input_gets_the_usual_error(compiler):
     assert len(buffer) == 2
 
 
-@pytest.mark.parametrize("options", [{}, {"evicted": "discard"}, {"contiguous": True}], ids=str)
-def test_compact_changes_the_callers_tensors(fast_backend, compiler, options):
+@on_each_device
+@pytest.mark.parametrize(
+    "options", [{}, slow({"evicted": "discard"}), slow({"contiguous": True})], ids=str
+)
+def test_compact_changes_the_callers_tensors(backend, compiler, options):
     workspace = rc.Workspace()
 
     def program(rows, scores, keep, lengths):
@@ -141,15 +180,15 @@ def test_compact_changes_the_callers_tensors(fast_backend, compiler, options):
             keep,
             lengths=lengths,
             workspace=workspace,
-            backend=fast_backend.name,
+            backend=backend.name,
             **options,
         )
         return kept["rows"] + 1, kept["scores"] + 1
 
     step = compiled(program, compiler, dynamic=True)
     for keep in (5, 7, 3):
-        ours = [torch.randn(4, 12, *row, device=fast_backend.device) for row in [(6,), ()]]
-        plain, lengths = copy.deepcopy(ours), torch.randint(13, (4,), device=fast_backend.device)
+        ours = [torch.randn(4, 12, *row, device=backend.device) for row in [(6,), ()]]
+        plain, lengths = copy.deepcopy(ours), torch.randint(13, (4,), device=backend.device)
         assert_same(step(*ours, keep, lengths), program(*plain, keep, lengths))
         assert_same(ours, plain)
     assert compiler.frame_count == 1

@@ -176,7 +176,9 @@ class Lanes:
         with self.lock:
             state = self.state
             self.refuse_capture("compact keeps its count on the host", "Call it, or reserve,")
-            if self.layout is None or keep >= min(self.bound, state.slots):
+            # Replays that nobody reserved have added rows that the bound does not count.
+            most = state.slots if self._captured else min(self.bound, state.slots)
+            if self.layout is None or keep >= most:
                 return
             with self.stopwatch.running():
                 moves = keep > 0 and not state.ring
