@@ -21,15 +21,22 @@ import torch
 ROOT = Path(__file__).parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 
-WAITS = ["tests/kernels/test_triton.py"]
+KERNELS = ["tests/kernels/test_triton.py"]
+WAITS = [
+    *KERNELS,
+    "tests/test_history.py",
+    "tests/integrations/test_simulator.py",
+    "tests/programs/test_td3_many_envs.py",
+]
 GRAPHS = ["tests/test_captured.py", "tests/test_compiled.py"]
-SANITIZED = [*WAITS, "tests/store/test_resize.py", "tests/test_nstep.py"]
+SANITIZED = [*KERNELS, "tests/store/test_resize.py", "tests/test_nstep.py"]
 BENCHMARKS = [
     "compaction",
     "captured_step",
     "memory",
     "replay_step",
     "history",
+    "simulator",
     "nstep",
     "lane_shapes",
     "scaling",
@@ -48,18 +55,27 @@ class Outcome(NamedTuple):
     output: str
 
 
+def sanitizer() -> str | None:
+    """CUDA's installers leave their tools off the PATH."""
+    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+
+
 def checks() -> list[Stage]:
     """They run side by side, since most of their time goes to compiling kernels."""
-    workers = str(max(1, min((os.cpu_count() or 1) - 4, 12)))
+    workers = str(max(1, min((os.cpu_count() or 1) * 2 // 3, 12)))
+    on_gpu = [*PYTEST, "-k", "cuda or gpu or sample_device"]
+    # Most of these files' slow tests are slow only in Triton's interpreter.
+    slow_too = [*on_gpu, "-m", "", "-n", "3"]
     others = [f"--ignore={path}" for path in (*WAITS, *GRAPHS, "tests/test_gpu_check.py")]
     stages = [
-        Stage("Conformance", [*PYTEST, "-k", "cuda or gpu", "-n", workers, *others, "tests"]),
-        Stage("Host waits and allocations", [*PYTEST, *WAITS]),
-        Stage("CUDA graphs and torch.compile", [*PYTEST, "-k", "triton-cuda", *GRAPHS]),
+        Stage("Conformance", [*on_gpu, "-n", workers, *others, "tests"]),
+        Stage("Host waits and allocations", [*slow_too, *WAITS]),
+        Stage("CUDA graphs and torch.compile", [*slow_too, *GRAPHS]),
     ]
-    if sanitizer := shutil.which("compute-sanitizer"):
-        for tool, tests in (("memcheck", SANITIZED), ("racecheck", WAITS)):
-            command = [sanitizer, "--tool", tool, "--error-exitcode", "1"]
+    if path := sanitizer():
+        for tool, tests in (("memcheck", SANITIZED), ("racecheck", KERNELS)):
+            command = [path, "--tool", tool, "--error-exitcode", "1"]
             command += [*PYTEST, "-k", "triton-cuda", *tests]
             # In the caching allocator's large blocks, a stray access would look valid.
             uncached = [("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")]
@@ -133,8 +149,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     outcomes += run([benchmarks], began + seconds)
 
     notes = [f"It took {time.monotonic() - began:.0f} s. Missed speed targets are listed last."]
-    if not shutil.which("compute-sanitizer"):
-        notes.append("compute-sanitizer is not on the PATH, so it did not run.")
+    if not sanitizer():
+        notes.append("compute-sanitizer is not on the PATH or in CUDA_HOME, so it did not run.")
     title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     options.report.write_text(report(title, outcomes, notes))
     print(*notes, f"The report is {options.report}.", sep="\n")

@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ def python(name, code):
     return gpu_check.Stage(name, [sys.executable, "-c", code])
 
 
+@pytest.mark.slow
 def test_it_says_so_and_fails_on_a_plain_machine(tmp_path):
     result = subprocess.run(
         [sys.executable, gpu_check.__file__],
@@ -31,7 +33,7 @@ def test_a_late_stage_is_stopped_and_keeps_its_output():
     assert outcome[1:] == ("OUT OF TIME", "begun\n")
 
 
-@pytest.mark.parametrize("status", [0, 1])
+@pytest.mark.parametrize("status", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_every_stage_is_in_the_report_and_any_failure_fails(status, tmp_path, monkeypatch):
     stages = [python("first", f"raise SystemExit({status})"), python("second", "print(6 * 7)")]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -46,7 +48,22 @@ def test_every_stage_is_in_the_report_and_any_failure_fails(status, tmp_path, mo
     assert "\n42\n" in text and "| Benchmarks | passed |" in text
 
 
+def test_the_sanitizer_is_found_off_the_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    without = len(gpu_check.checks())
+    (tool := tmp_path / "bin" / "compute-sanitizer").parent.mkdir()
+    tool.touch(0o700)
+    assert [stage.command[0] for stage in gpu_check.checks()[without:]] == [str(tool)] * 2
+
+
+def test_the_program_that_it_checks_needs_none_of_the_extras(monkeypatch):
+    for name in ("tyro", "tensorboard", "torch.utils.tensorboard", "gymnasium"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert "train" in runpy.run_path(str(gpu_check.ROOT / "integrations/cleanrl/td3_many_envs.py"))
+
+
 def test_what_it_names_exists():
     assert set(gpu_check.BENCHMARKS) <= set(comparisons())
-    paths = [*gpu_check.GRAPHS, *gpu_check.SANITIZED]
+    paths = [*gpu_check.WAITS, *gpu_check.GRAPHS, *gpu_check.SANITIZED]
     assert [path for path in paths if not (gpu_check.ROOT / path).exists()] == []

@@ -13,9 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import tyro
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import replaycompact as rc
@@ -215,6 +213,9 @@ def train(args: Args) -> Iterator[Progress]:
 
 
 def main(args: Args) -> None:
+    # Imported here, so that `train` can be checked and timed where TensorBoard is not installed.
+    from torch.utils.tensorboard import SummaryWriter
+
     # The networks are too small to gain from threads, which only wait for one another.
     torch.set_num_threads(1)
     writer = SummaryWriter(args.log_dir / f"pendulums__td3__{args.seed}__{int(time.time())}")
@@ -236,4 +237,6 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
+    import tyro
+
     main(tyro.cli(Args, description=__doc__))

@@ -107,6 +107,29 @@ def test_a_consumer_that_stalls_150_ms_at_random_loses_and_reorders_nothing(step
         assert torch.equal(column, wanted)
 
 
+@pytest.mark.parametrize("source", ["cpu", *GPUS])
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+def test_staging_is_not_reused_while_a_busy_device_has_yet_to_read_it(source, device):
+    def stall(where):
+        if where == "cuda":
+            torch.cuda._sleep(5_000_000)  # cycles, for which the current stream lags the host
+
+    class Lagging(rc.ReplayBuffer):
+        def add(self, **step):
+            stall(device)
+            super().add(**step)
+
+    buffer = Lagging(40, device=device)
+    own = torch.cuda.Stream() if source == "cuda" else None
+    with rc.BackgroundWriter(buffer, depth=2) as writer, torch.cuda.stream(own):
+        obs = torch.zeros(1, 4096, device=source)
+        for step in range(40):
+            if step % 8 < 2:
+                stall(source)
+            writer.add(obs.fill_(step), obs[:, 0], obs[:, 0], obs, obs[:, 0] < 0)
+    assert torch.equal(buffer.contents().obs.cpu(), torch.arange(40.0)[:, None].expand(-1, 4096))
+
+
 def test_add_returns_at_once_until_the_queue_is_full_and_then_blocks():
     gate = threading.Event()
     buffer = Hooked(lambda _: gate.wait(30), 10)
@@ -328,6 +351,7 @@ for number in range(1, 8):
 """
 
 
+@pytest.mark.slow
 def test_exit_without_close_drains_and_shows_an_unseen_error(pytestconfig):
     command = [sys.executable, "-c", EXIT]
     result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import replaycompact as rc
-from benchmarks import history
+from benchmarks import history, simulator
 from benchmarks.harness import Report
 from benchmarks.workloads import plain
 
@@ -34,9 +34,7 @@ def test_the_plain_buffer_keeps_the_rows_that_ours_does():
 
 
 def test_the_program_sees_the_same_world_on_plain_buffers(tmp_path, monkeypatch):
-    for module in ("tyro", "tensorboard", "matplotlib"):
-        pytest.importorskip(module)
-    from benchmarks import simulator
+    pytest.importorskip("matplotlib")
 
     def observations(name):
         torch.manual_seed(0)

@@ -13,13 +13,9 @@ import pytest
 import torch
 
 import replaycompact as rc
+from integrations.cleanrl import td3_many_envs as program
 from replaycompact import history, traceable
 from tests.kernels.test_triton import READS, Watch
-
-pytest.importorskip("tyro")
-pytest.importorskip("tensorboard")
-
-from integrations.cleanrl import td3_many_envs as program
 
 LIBRARY = str(Path(rc.__file__).parent)
 # These leave torch's dispatcher, so the watch would not see them.
@@ -188,6 +184,7 @@ def test_the_torch_pendulums_are_gymnasiums():
     ids=["short", "full"],
 )
 def test_it_learns_to_swing_up(tmp_path, capsys, options, due, compactions):
+    pytest.importorskip("tensorboard")
     threads = torch.get_num_threads()
     program.main(program.Args(log_dir=tmp_path, **options))
     torch.set_num_threads(threads)
