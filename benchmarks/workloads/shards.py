@@ -88,7 +88,7 @@ class TorchRL:
                 replay_buffer_cls=Stock,
                 storage=partial(LazyTensorStorage, rows),
                 sampler=partial(PrioritizedSampler, rows, ALPHA, BETA, EPS),
-                remote_config={"num_cpus": 0},
+                remote_config={"num_cpus": 0, "enable_task_events": False},
             )
             for _ in range(shards)
         ]
@@ -129,7 +129,8 @@ class TorchRL:
 
         coming = order()
         for left in reversed(range(draws)):
-            lots, coming = [future.result() for future in coming], order() if left else []
+            due, coming = coming, order() if left else []
+            lots = [future.result() for future in due]
             errors = []
             for parts in zip(*(lot.split(size) for lot in lots), strict=True):
                 self.batch = parts[0] if len(parts) == 1 else torch.cat(parts)

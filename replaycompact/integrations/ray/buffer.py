@@ -30,6 +30,16 @@ from .outbox import Outbox
 from .stage import Stage
 
 _CPU = torch.device("cpu")
+_NUMPY = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
+}
+
+
+def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    if dtype in _NUMPY:  # whose views cost far less than torch's
+        return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], raw))
+    return torch.frombuffer(raw.data, dtype=dtype).view(shape)
 
 
 class ShardedReplayBuffer:
@@ -201,12 +211,9 @@ class ShardedReplayBuffer:
         weights = np.minimum(low / masses, 1) ** beta
         weight, key = torch.from_numpy(weights.astype(np.float32)), torch.from_numpy(keys)
         columns = [
-            torch.frombuffer(array.data, dtype=column.stored)
+            _tensor(array, column.stored, (size, *column.shape))
             for array, column in zip(raw, layout.columns, strict=True)
         ]
-        for i, column in enumerate(layout.columns):
-            if column.shape:
-                columns[i] = columns[i].view(size, *column.shape)
         if out is None:
             return serving.batch_of(Batch, layout, [*columns, weight, key], device)
         targets = serving.targets_in(Batch, out, layout, size, device)
@@ -223,7 +230,8 @@ class ShardedReplayBuffer:
             if not finite.all():
                 # The stage refuses and counts these, and warns here rather than in a shard's log.
                 self._stage.update(keys[~finite], errors[~finite])
-            self._outbox.hold(keys[finite], errors[finite])
+                keys, errors = keys[finite], errors[finite]
+            self._outbox.hold(keys.copy(), errors.copy())
 
     def priorities(self, keys: Any) -> Tensor:
         """Each row's last |TD error|, with NaN where the row is gone or its shard is down."""

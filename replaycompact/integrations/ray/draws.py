@@ -101,9 +101,10 @@ class Draws:
         if order is None or _stale(order.sent):
             self._links.revive()
             order = self._order(size, batches)
+        # Sent before the wait, so that the shards go from one order straight to the next.
+        coming = self._order(size, batches) if ahead else None
         self._links.wait_for("sample", order.calls)
-        if ahead:  # now, so that the shards work while this order is cut
-            self._coming = self._order(size, batches)
+        self._coming = coming
         while not (ready := cut(order, self._rng)):
             # The masses have shifted, or there were no rows. A whole batch from each is enough.
             self._coming, order = None, self._order(size, 1, guess=False)

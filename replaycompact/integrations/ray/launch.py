@@ -106,6 +106,7 @@ def _options(settings: Settings, given: ShardOptions) -> list[dict[str, Any]]:
                 f"shard_options sets {name}, which would disorder writes. Leave it out."
             )
     defaults: dict[str, Any] = {"max_restarts": -1, "scheduling_strategy": "SPREAD"}
+    defaults["enable_task_events"] = False  # or Ray reports every call to its head
     if settings.device.startswith("cuda"):
         defaults["num_gpus"] = 1
     return [defaults | dict(options) for options in each]

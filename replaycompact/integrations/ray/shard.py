@@ -49,8 +49,7 @@ class Shard:
                 seed=int(seeds.generate_state(1, np.uint64)[0]),
             )
         self._store, self._applied = self._buffer._store, mark.applied if mark else 0
-        runs = [*(mark.runs if mark else ()), (self._added(), journal.serial)]
-        self._keys = Keys(index, settings.num_shards, runs)
+        self._go_on_from(mark.runs if mark else [])
         journal.restarts, journal.started = journal.restarts + journal.started, True
         self._ledger.bury(index, journal)
         self._ledger.record(index, journal)
@@ -71,6 +70,11 @@ class Shard:
                     self._journal.unreadable += 1
                     break
         return None
+
+    def _go_on_from(self, runs: list[tuple[int, int]]) -> None:
+        """Give the store's next row the first serial that no row has had."""
+        run = self._added(), self._journal.serial
+        self._keys = Keys(self._index, self._settings.num_shards, [*runs, run])
 
     def _added(self) -> int:
         return int(self._store.state.counts[0])
@@ -108,7 +112,11 @@ class Shard:
         if request.nonfinite:
             self._store.state.counters[NONFINITE] += request.nonfinite
         if block:
-            self._write(block, request.elsewhere)
+            try:
+                self._write(block, request.elsewhere)
+            except Exception:
+                self._go_on_from(self._keys.runs)  # the rows that failed have used up serials
+                raise
         if updates:
             self._update(updates)
         return self._answer(self._draw(request.draw) if request.draw and len(self._store) else None)

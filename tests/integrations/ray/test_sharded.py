@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import os
+import pickle
 import shutil
 import signal
 import time
@@ -17,6 +18,8 @@ import torch
 
 ray = pytest.importorskip("ray")
 chi2 = pytest.importorskip("scipy.stats")
+from ray.experimental import internal_kv as kv  # noqa: E402
+
 import replaycompact as rc  # noqa: E402
 from replaycompact.integrations.ray import (  # noqa: E402
     ShardedReplayBuffer,
@@ -25,6 +28,7 @@ from replaycompact.integrations.ray import (  # noqa: E402
     local_cluster,
 )
 from replaycompact.integrations.ray.keys import ERA, Keys, eras  # noqa: E402
+from replaycompact.integrations.ray.shard import Shard  # noqa: E402
 
 pytestmark = [
     pytest.mark.xdist_group("ray"),
@@ -32,7 +36,7 @@ pytestmark = [
 ]
 PATIENCE = 400  # a first run compiles the kernels
 LINEAR = rc.Proportional(alpha=1, beta=0.5, eps=0, normalize="buffer")
-SPAWN, STOP = launch.spawn, launch.stop
+STOP = launch.stop
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +50,17 @@ def processes():
 def make(processes, monkeypatch):
     """Buffers whose shards are made afresh inside running actors, so one works at a time."""
 
+    class Reused(Shard):
+        def __init__(self, index):
+            # A restart must get the arguments of the latest buffer, not of the first.
+            super().__init__(index, *pickle.loads(kv._internal_kv_get("latest")))
+
     def spawn(options, index, *args):
+        kv._internal_kv_put("latest", ray.cloudpickle.dumps(args))
         if index == len(processes):
-            processes.append(SPAWN(options, index, *args))
+            processes.append(ray.remote(Reused).options(**options).remote(index))
         else:
-            processes[index].__ray_call__.remote(lambda shard: shard.__init__(index, *args))
+            processes[index].__ray_call__.remote(lambda shard: shard.__init__(index))
         return processes[index]
 
     def make(capacity=4096, num_shards=2, **options):
@@ -182,6 +192,7 @@ def test_unequal_shards_draw_and_weigh_as_one_buffer(make, law):
         assert ours[name] == pytest.approx(theirs[name])
 
 
+@pytest.mark.slow
 def test_batches_smaller_than_the_number_of_shards_are_fair(make):
     sharded, single = unequal(make, LINEAR, prefetch=200)
     ours = counts([sharded.sample(1).action for _ in range(6000)])
@@ -337,6 +348,7 @@ def test_interleaved_handles_store_what_a_buffer_each_would(make, tmp_path):
     assert leaves(batch, slice(None)) == leaves(theirs, rows)
 
 
+@pytest.mark.slow
 def test_tasks_write_without_a_flush_and_draw_from_streams_of_their_own(make):
     buffer = make(n_step=2, gamma=0.5, priority=rc.Uniform())
 
@@ -405,7 +417,7 @@ def test_bad_settings_are_refused_before_ray_is_asked(options, message):
         ShardedReplayBuffer(**{"capacity": 10, "num_shards": 2} | options)
 
 
-def test_a_shards_own_errors_reach_the_caller(make):
+def test_a_shards_own_errors_reach_the_caller(make, tmp_path):
     class Broken(rc.Retention):
         def score(self, rows):
             raise ZeroDivisionError("in the policy")
@@ -416,6 +428,10 @@ def test_a_shards_own_errors_reach_the_caller(make):
         put(buffer, [8])
         buffer.flush()
     assert (buffer.stats()["lost_rows"], len(buffer)) == (1, 8)
+    buffer.save(tmp_path)
+    inside(buffer, 0, lambda shard: setattr(shard._store, "retention", rc.KeepTop()))
+    put(buffer, [9, 10])
+    assert buffer.stats()["unsaved_rows"] == 2
 
     obs = np.zeros((1, 2**20))
     with pytest.raises(MemoryError, match="capacity is 1,000,000"):
@@ -509,8 +525,8 @@ def test_keys_translate_across_lives():
     assert eras(1024) * ERA * 1024 == 2**63
 
 
-def test_a_killed_shard_loses_exactly_what_it_took_since_its_checkpoint(mortal, tmp_path):
-    buffer = mortal
+def test_a_killed_shard_loses_exactly_what_it_took_since_its_checkpoint(make, tmp_path):
+    buffer = make(write_batch=10)
     put(buffer, range(40), 1.0)
     buffer.save(tmp_path)
     put(buffer, range(40, 60), 1.0)
@@ -533,13 +549,24 @@ def test_a_killed_shard_loses_exactly_what_it_took_since_its_checkpoint(mortal, 
     assert all(after[row] == before[row] for row in range(60) if row not in doomed)
     saved = [before[row] for row in range(40)]
     assert buffer.priorities(saved).tolist() == [1 if key % 2 else 2 for key in saved]
+    assert buffer.stats()["shard1/size"] >= 30  # so other rows are where the lost ones were
+    buffer.update_priorities([before[row] for row in doomed], torch.full((10,), 1e6))
+    stats = buffer.stats()
+    assert (stats["dropped_updates"], stats["priority_max"]) == (10, 2)
 
-    # Again from the same checkpoint, now in the middle of a sample, which the other shard serves.
-    inside(buffer, 1, lambda shard: setattr(shard, "_draw", lambda count: os._exit(1)))
-    assert (buffer.sample(64).key % 2 == 0).all()
-    gone = [key for row, key in (before | after).items() if key % 2 and row >= 40]
-    assert restarted(buffer, 2)["lost_rows"] == len(gone) > 10
-    put(buffer, range(200, 400), 1.0)
+
+@pytest.mark.slow
+def test_two_deaths_in_a_draw_from_one_checkpoint_and_then_close(mortal, tmp_path):
+    buffer, gone = mortal, []
+    put(buffer, range(40), 2.0)
+    buffer.save(tmp_path)
+    for deaths in (1, 2):
+        put(buffer, range(100 * deaths, 100 * deaths + 40), 1.0)
+        gone += [key for row, key in keys_by_id(buffer).items() if key % 2 and row >= 40]
+        inside(buffer, 1, lambda shard: setattr(shard, "_draw", lambda count: os._exit(1)))
+        assert (buffer.sample(64).key % 2 == 0).all()
+        assert restarted(buffer, deaths)["lost_rows"] == len(gone) > 10 * deaths
+    put(buffer, range(300, 500), 1.0)
     buffer.update_priorities(gone, torch.full((len(gone),), 1e6))
     stats = buffer.stats()
     assert stats["shard1/size"] > 20 + len(gone)
@@ -553,8 +580,8 @@ def test_a_killed_shard_loses_exactly_what_it_took_since_its_checkpoint(mortal, 
 
 
 @pytest.mark.slow
-def test_deaths_without_a_checkpoint_in_a_write_and_in_a_save(mortal, tmp_path):
-    buffer = mortal
+def test_deaths_without_a_checkpoint_in_a_write_and_in_a_save(make, tmp_path):
+    buffer = make(write_batch=10)
     put(buffer, range(20), 1.0)
     old = [key for key in keys_by_id(buffer).values() if key % 2]
     # It has taken the first of its two blocks, so that one is lost, and not sent again.
@@ -609,6 +636,7 @@ def test_the_cluster_uses_loopback_alone(make):
     assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (Path(__file__).parents[3] / "docs/ray.md").read_text()
