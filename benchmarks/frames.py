@@ -108,7 +108,7 @@ def speed_and_size(
 
     def fill(name: str, size: int) -> None:
         buffers[name] = buffer = makers[name](size)
-        # Past the first compactions, so that every page of the pool has been used.
+        # Past the first compactions, so that their scratch counts too.
         for _ in range(size * 3 // 2):
             buffer.add()
 

@@ -47,6 +47,6 @@ class ServedLayout(Layout):
         lent = block.view()
         if size <= _MOST:
             # At exit it would hand back the memory of batches that are still held.
-            weakref.finalize(lent, unused.append, block).atexit = False  # type: ignore[misc]
+            weakref.finalize(lent, unused.append, block).atexit = False
         # Detached, so that it is no view to autograd, as a small batch's is not.
         return torch.from_numpy(lent).view(column.stored).view(count, *column.shape).detach()

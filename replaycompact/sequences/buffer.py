@@ -96,6 +96,8 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
             state: The agent's recurrent state before it saw `obs`, as `[envs, ...]` or a tuple
                 or dict of such. A window keeps that of its first step.
             td_error: The steps' first errors. A window has its own if all of its steps had one.
+            mask: False where an env made no transition. Gymnasium's vector envs by default spend
+                the step after an episode's end on the reset, which must be masked.
         """
         truncated = self._untruncated if truncated is None else truncated
         values = obs, next_obs, state, action, extras, terminated, truncated, reward
@@ -176,7 +178,7 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         errors, shape = inputs.as_tensor("td_error", td_error), (len(keys), self.length)
         if errors.shape in (shape, (*shape, 1)):
             errors = inputs.numbers("td_error", errors, shape, torch.float32, self.device)
-        elif errors.shape == shape[:1] and mask is None:
+        elif errors.shape in (shape[:1], (len(keys), 1)) and mask is None:
             return store.update(keys, errors)
         else:
             raise ValueError(
@@ -186,11 +188,11 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
             )
         if mask is not None:
             mask = inputs.as_tensor("mask", mask)
-            if mask.shape not in (shape, shape[1:]):
+            if mask.shape not in (shape, (*shape, 1), shape[1:]):
                 raise ValueError(
                     f"mask has shape {list(mask.shape)}. Pass {list(shape)} or [{self.length}]."
                 )
-            mask = inputs.numbers("mask", mask, mask.shape, torch.bool, self.device)
+            mask = inputs.numbers("mask", mask, mask.shape[:2], torch.bool, self.device)
         with store.lock:
             if self._cutter is None or not len(keys):
                 return store.update(keys, errors[:, 0])

@@ -141,8 +141,8 @@ class Cutter:
             warnings.warn(
                 "obs was not the next_obs of the env's step before, although its episode had not "
                 "ended, so the window was closed there and a new episode begun. Call "
-                "end_episodes() before a reset, mask steps that only reset, and copy observations "
-                "that the env overwrites. stats()['broken_episodes'] counts any more.",
+                "end_episodes() before a reset, and copy observations that the env overwrites. "
+                "stats()['broken_episodes'] counts any more.",
                 RuntimeWarning,
                 stacklevel=5,
             )

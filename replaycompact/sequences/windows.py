@@ -83,12 +83,15 @@ def step_layout(windows: Layout) -> Layout:
 
 def check_first_state(state: Any, lead: tuple[int, ...]) -> None:
     """Recurrent layers put their own axis first, which must not be taken for the envs'."""
-    if isinstance(state, list) and any(isinstance(part, Tensor) for part in state):
-        raise TypeError("state is a list of tensors, which reads as one array. Pass tuple(state).")
     spec = nest.spec_of("state", state)
     for path, part in zip(
         nest.paths(spec, "state"), nest.flatten(spec, "state", state), strict=True
     ):
+        if isinstance(part, list) and any(getattr(entry, "ndim", 0) for entry in part):
+            raise TypeError(
+                f"{path} is a list of arrays, which would be read as one for each env. Pass "
+                f"tuple({path}) if they are its parts, such as [h, c], or else stack them."
+            )
         if (shape := as_tensor(path, part).shape)[: len(lead)] != lead:
             raise ValueError(
                 f"{path} has shape {list(shape)}. Pass it with {list(lead)} in front: for "

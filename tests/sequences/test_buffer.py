@@ -64,6 +64,22 @@ def test_wide_observations_and_states_are_copied_and_compared_to_their_last_byte
     assert_identical(rows.state, states[[0, 1, 3], 0])
 
 
+def test_with_its_resets_masked_gymnasiums_episodes_come_back_whole():
+    envs = pytest.importorskip("gymnasium").make_vec("CartPole-v1", 2, max_episode_steps=9)
+    buffer = rc.SequenceBuffer(64, 9, 0, num_envs=2)
+    obs, ended = envs.reset(seed=0)[0], np.zeros(2, bool)
+    for _ in range(60):
+        action = np.arange(2)
+        next_obs, reward, terminated, truncated, _ = envs.step(action)
+        buffer.add(obs, action, reward, next_obs, terminated, truncated=truncated, mask=~ended)
+        obs, ended = next_obs, terminated | truncated
+    rows = buffer.contents()
+    assert len(rows) >= 12 and buffer.stats()["broken_episodes"] == 0
+    # Each real step earns 1, and each episode begins within 0.05 of upright.
+    assert torch.equal(rows.reward, rows.valid.float()) and rows.obs[:, 0].abs().max() <= 0.05
+    assert (rows.terminated | rows.truncated).sum(1).eq(1).all()
+
+
 def test_nan_in_an_observation_is_not_a_reset(fast_backend):
     buffer, obs = make(fast_backend, 4, 2, 0), torch.full((1, 3), torch.nan)
     for _ in range(2):
@@ -81,6 +97,8 @@ def test_a_windows_error_mixes_the_largest_and_the_mean_of_its_valid_steps(backe
         ([[[9], [2], [1e9]]], [False, True, True], 2),
         ([[9, 2, 1]], [[0, 0, 1]], 0),
         ([7], None, 7),
+        ([[-6]], None, 6),
+        ([[[9], [3], [1]]], [[[0], [1], [1]]], 3),
     ]:
         buffer.update_priorities(key, torch.tensor(errors, dtype=torch.float64), mask=mask)
         assert buffer.priorities(key).item() == pytest.approx(wanted)
@@ -154,8 +172,10 @@ def test_a_refused_step_changes_nothing():
     step, h = (obs, [0, 0], [0, 0], obs, [0, 0]), torch.zeros(2, 1, 4)
     with pytest.raises(ValueError, match=r"state\[0\] has shape \[1, 2, 4\].*transpose"):
         buffer.add(*step, state=(h.transpose(0, 1), h))
-    with pytest.raises(TypeError, match=r"tuple\(state\)"):
-        buffer.add(*step, state=[h, h])
+    # With two envs, these have the shape of one state, and would give env 0 the h of both.
+    for parts in ([h, h], [h.numpy(), h.numpy()], {"lstm": [h, h]}):
+        with pytest.raises(TypeError, match=r"list of arrays.*tuple\(state"):
+            buffer.add(*step, state=parts)
     buffer.add(*step, state=(h, h))
     for options, message in [
         ({}, "state is None"),
