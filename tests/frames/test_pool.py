@@ -203,7 +203,7 @@ def test_discarded_memory_is_released_at_once(how):
 
 def test_a_resize_keeps_all_that_fits(fast_backend):
     buffer = fast_backend.buffer(200, num_envs=2, n_step=2, frames=rc.SharedFrames(4))
-    Stream(2).feed(30, buffer)
+    Stream(2, (1, 84, 84)).feed(30, buffer)
     rows, before = buffer.contents(), buffer.nbytes
     buffer.resize(64)
     assert_same(buffer.contents(), rows)

@@ -116,7 +116,7 @@ def test_cleanrls_terminal_observations(games):
         for rb in rainbows:
             rb.add(obs[1:], action[1:], reward[1:], next_obs[1:], done[1:])
     assert_among(rainbows[0].buffer, rainbows[1].buffer)
-    assert rainbows[0].buffer.nbytes < 50 * 2 * FRAME
+    assert rainbows[0].buffer.nbytes / 50 < rainbows[1].buffer.nbytes / 80 / 3
     for rb, frames in ((halved, 4), (shared, 1)):
         assert_among(rb.buffer, whole.buffer)
         rows = rb.buffer.contents()
