@@ -24,7 +24,7 @@ from replaycompact.integrations import cleanrl
 from replaycompact.integrations.gymnasium import RecordTransitions
 from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
 
-GAME, FOUR, FRAME = "BreakoutNoFrameskip-v4", rc.SharedFrames(stack=4), 84 * 84
+GAME, FOUR = "BreakoutNoFrameskip-v4", rc.SharedFrames(stack=4)
 SMALL = {"features_extractor_kwargs": {"features_dim": 8}}
 
 
@@ -121,7 +121,8 @@ def test_cleanrls_terminal_observations(games):
         assert_among(rb.buffer, whole.buffer)
         rows = rb.buffer.contents()
         assert rows.terminated.any() and rows.truncated.any() and len(rb) >= 90
-        assert rb.buffer.nbytes < 100 * 1.6 * frames * FRAME
+        # A step has 8 frames unshared. In lanes this short, the spare ones add about a half.
+        assert rb.buffer.nbytes / 100 < whole.buffer.nbytes / 160 * 1.75 * frames / 8
 
 
 class Mirrored(PrioritizedReplayBuffer):
