@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from . import nest
+from .sequences.windows import SequenceBatch
 
 
 @dataclass(eq=False)
@@ -35,21 +36,25 @@ class Batch:
         return self.key.shape[0]
 
 
-_NAMES = [entry.name for entry in fields(Batch)]
 pytree.register_dataclass(Batch, serialized_type_name="replaycompact.Batch")
+Kind = TypeVar("Kind", Batch, SequenceBatch)
 
 
-def cat(batches: Iterable[Batch]) -> Batch:
+def cat(batches: Iterable[Kind]) -> Kind:
     """Join batches, in order.
 
     A key means something only to the buffer that it came from. After joining batches from
     several buffers, give each buffer back its own slice of the keys.
     """
     parts = list(batches) if isinstance(batches, Iterable) else []
-    if not parts or not all(isinstance(part, Batch) for part in parts):
-        raise TypeError(f"batches is a {type(batches).__name__}. Pass a list of one or more Batch.")
+    if not any(parts and all(isinstance(p, k) for p in parts) for k in (Batch, SequenceBatch)):
+        held = sorted({type(part).__name__ for part in parts})
+        raise TypeError(
+            f"batches is a {type(batches).__name__} that holds {held or 'no batches'}. "
+            "Pass a list of one or more Batch, or of SequenceBatch."
+        )
     joined = {}
-    for name in _NAMES:
+    for name in [entry.name for entry in fields(parts[0])]:
         spec = nest.spec_of(name, getattr(parts[0], name))
         leaves = [
             nest.flatten(spec, f"batches[{i}].{name}", getattr(part, name))
@@ -58,7 +63,7 @@ def cat(batches: Iterable[Batch]) -> Batch:
         columns = zip(nest.paths(spec, name), *leaves, strict=True)
         tensors = (_join(path, column) for path, *column in columns)
         joined[name] = nest.unflatten(spec, tensors, (sum(map(len, parts)),))
-    return Batch(**joined)
+    return type(parts[0])(**joined)
 
 
 def _join(path: str, tensors: list[Tensor]) -> Tensor:

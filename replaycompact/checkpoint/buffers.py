@@ -51,8 +51,9 @@ def capture(parts: Parts) -> Snapshot:
 def restore(snapshot: Snapshot, choices: Choices) -> Parts:
     origin = snapshot.origin
     if "buffer" not in snapshot.settings:
+        held = "a SequenceBuffer" if "sequences" in snapshot.settings else "an adapter's rows"
         raise ValueError(
-            f"{origin} holds an adapter's rows, not a ReplayBuffer. Load it where it was saved."
+            f"{origin} holds {held}, not a ReplayBuffer. Load it with the class that saved it."
         )
     with parsing(origin):
         saved = snapshot.settings["buffer"]

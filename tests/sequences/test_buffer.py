@@ -250,3 +250,15 @@ def test_many_lanes_on_several_threads():
         torch.set_num_threads(threads)
     wanted = torch.stack([frames[:, :3], frames[:, 1:]], 1).flatten(0, 1)
     assert_identical(buffer.contents().obs, wanted)
+
+
+def test_batches_join_and_are_not_taken_for_transitions(fast_backend, tmp_path):
+    buffer = make(fast_backend, 8, 3, 1)
+    episode(buffer, 10, 6)
+    joined = rc.cat(buffer.chunks(2))
+    assert (type(joined), joined.start.tolist()) == (rc.SequenceBatch, [0, 2, 4])
+    with pytest.raises(TypeError, match=r"holds \['Batch', 'SequenceBatch'\]"):
+        rc.cat([joined, rc.ReplayBuffer(1).contents()])
+    buffer.save(tmp_path / "windows")
+    with pytest.raises(ValueError, match="holds a SequenceBuffer, not a ReplayBuffer"):
+        rc.ReplayBuffer.load(tmp_path / "windows")
