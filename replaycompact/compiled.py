@@ -47,20 +47,27 @@ def sample(
             "The buffer is empty, so a compiled sample cannot know its batch's shapes. "
             "Add rows before the first call."
         )
-    if out is None:
-        columns = [
-            torch.empty(size, *column.shape, dtype=column.dtype, device=device)
-            for column in layout.columns
-        ]
-        weight = torch.empty(size, dtype=torch.float32, device=device)
-        key = torch.empty(size, dtype=torch.int64, device=device)
-        out = kind(**layout.nested(columns, (size,)), weight=weight, key=key)
-    fields = {name: getattr(out, name) for name in (*layout.fields, "weight", "key")}
+    columns = [
+        torch.empty(size, *column.shape, dtype=column.dtype, device=device)
+        for column in layout.columns
+    ]
+    weight = torch.empty(size, dtype=torch.float32, device=device)
+    key = torch.empty(size, dtype=torch.int64, device=device)
+    fields = {**layout.nested(columns, (size,)), "weight": weight, "key": key}
     spec = nest.spec_of("out", fields)
+    drawn = nest.flatten(spec, "out", fields)
     if beta is not None:
         # As a factor, a float that changes stays symbolic. Any other use compiles for each value.
         beta = torch.ones((), dtype=torch.float64, device="cpu") * beta
-    _sample(handle, size, beta, repr(spec), nest.flatten(spec, "out", fields))
+    _sample(handle, size, beta, repr(spec), drawn)
+    if out is None:
+        return kind(**fields)
+    # If the operator filled `out` itself, Inductor would return `out` for a clone of it.
+    targets = nest.flatten(spec, "out", {name: getattr(out, name) for name in fields})
+    for target, tensor in zip(targets, drawn, strict=True):
+        if (target.shape, target.dtype, target.device) != (tensor.shape, tensor.dtype, device):
+            raise ValueError("out does not fit. Pass a batch of this size that sample returned.")
+        target.copy_(tensor)
     return out
 
 

@@ -16,8 +16,8 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import checks, devices, kernels
+from .kernels.on_torch.history import shift as plain_shift
 from .kernels.state import zeros
-from .operators import operator
 from .store.inputs import cast, shaped
 from .traceable import as_tensor, copy_, flags_, on_host
 
@@ -183,8 +183,11 @@ class HistoryBuffer:
         return flags_(self._chosen, name, mask)
 
     def _shift(self, data: Tensor | None, mask: Tensor | None) -> None:
-        shift = _operator if is_dynamo_compiling() else _shift
-        shift(self.window(), self._lengths, data, mask, self._backend)
+        if is_dynamo_compiling():
+            # After an in-place operator, Inductor would return the frames for a clone of them.
+            plain_shift(self.window(), self._lengths, data, mask)
+        else:
+            _shift(self.window(), self._lengths, data, mask, self._backend)
 
     def __repr__(self) -> str:
         return f"HistoryBuffer({self._length}, {self._envs}, '{self._device}')"
@@ -236,9 +239,3 @@ def _shift(
     _kernel(backend)(frames, lengths, data, None if mask is None else mask.contiguous())
     # A backward pass through an earlier window then fails, instead of using the new frames.
     increment_version((frames,))
-
-
-_operator = operator(
-    "shift(Tensor(a!) frames, Tensor(b!) lengths, Tensor? data, Tensor? mask, str backend) -> ()",
-    replayable=True,
-)(_shift)

@@ -103,6 +103,17 @@ def test_calls_keep_their_order_though_no_tensor_links_them(backend, compiler):
     assert compiler.frame_count <= 2  # once more, when it sees that beta changes
 
 
+@pytest.mark.parametrize("compiler", [INDUCTOR], indirect=True)
+def test_a_clone_of_a_refilled_batch_is_kept_as_it_was(compiler):
+    buffer = rc.ReplayBuffer(64, num_envs=64, seed=0)
+    buffer.add(*step_of(64, "cpu"))
+    out = buffer.sample(8)
+    draw = compiled(lambda: buffer.sample(8, out=out).key.clone(), compiler)
+    first, seen = draw(), out.key.tolist()
+    assert first.tolist() == seen != draw().tolist()
+    assert first.tolist() == seen
+
+
 def test_one_graph_serves_other_buffers_and_follows_a_resize(compiler):
     first = rc.ReplayBuffer(8, num_envs=2, seed=0, storage_dtypes={"obs": torch.float16})
     rows = [value[:, None].expand(2, 3, *value.shape[1:]) for value in step_of(2, "cpu")]
@@ -163,6 +174,9 @@ def test_bad_input_gets_the_usual_error(compiler):
         compiled(lambda: buffer.add(obs[:, :2], *rest), compiler)()
     with pytest.raises(ValueError, match="overlap in memory"):
         compiled(lambda x: rc.compact_((x[:, :-1], x[:, 1:]), x[:, 1:] + 1, 1), compiler)(obs)
+    out = buffer.sample(3)
+    with pytest.raises(Exception, match="out does not fit"):
+        compiled(lambda: buffer.sample(1, out=out), compiler)()
     assert len(buffer) == 2
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import replaycompact as rc
+from tests.conftest import BACKENDS
 
 
 def history_on(backend, length, envs):
@@ -286,13 +287,33 @@ def test_a_step_changes_nothing_on_the_host(backend):
 )
 def test_a_step_compiles_whole_and_once(fast_backend, compiler):
     if fast_backend.name == "torch":
-        pytest.skip("every back end is behind the same operator")
+        pytest.skip("every back end compiles from the same plain kernel")
     torch.compiler.reset()
     loop = Loop(fast_backend)
     step = torch.compile(loop.step, fullgraph=True, backend=compiler)
     step()  # allocates the frames, and so is a graph of its own
     with torch._dynamo.config.patch(recompile_limit=2):
         loop.assert_same_as_eager(step, fast_backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.name == "torch"], ids="-".join)
+def test_a_window_cloned_in_compiled_code_keeps_the_final_observation(backend):
+    def step(history, last, ended):
+        history.append(last)
+        final = history.window().clone()
+        history.reset(ended)
+        history.append(-last, mask=ended)
+        return final, history.window().clone()
+
+    torch.compiler.reset()
+    results, ended = [], torch.tensor([True, False], device=backend.device)
+    frames = torch.randn(5, 2, 3, device=backend.device)
+    for call in (torch.compile(step, fullgraph=True), step):
+        history = rc.HistoryBuffer(3, 2, backend.device)
+        history.append(frames[0])
+        results.append([call(history, frame, ended) for frame in frames[1:]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_a_step_replays_from_a_cuda_graph(backend):
