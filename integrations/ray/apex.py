@@ -30,21 +30,25 @@ class Args:
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
     """the learner's"""
     num_actors: int = 3
-    num_envs: int = 8
+    num_envs: int = 16
     """for each actor"""
     num_shards: int = 2
     buffer_size: int = 40_000
     """rows of all shards together"""
-    rounds: int = 400
+    max_rounds: int = 400
     """in each, the actors collect with the last round's network while the learner trains"""
-    actor_steps: int = 20
+    min_rounds: int = 160
+    """after these, the run ends as soon as the greedy policy reaches the goal"""
+    goal: float = 498
+    """a mean return"""
+    actor_steps: int = 10
     """vector steps for each actor in a round"""
     learner_steps: int = 30
     """updates in a round"""
-    checkpoint_frequency: int = 60
+    checkpoint_frequency: int = 35
     """rounds between checkpoints of the replay buffer"""
     kill: bool = True
-    """kill a shard halfway through"""
+    """kill a shard halfway through min_rounds"""
     n_step: int = 5
     gamma: float = 0.99
     batch_size: int = 128
@@ -120,9 +124,9 @@ def td_errors(online: nn.Module, target: nn.Module, batch: rc.Batch) -> torch.Te
     return batch.reward + batch.discount * value - chosen
 
 
-def evaluate(q: nn.Module, envs: gym.vector.VectorEnv, seed: int) -> float:
-    """The greedy policy's mean return over each env's first episode."""
-    obs, _ = envs.reset(seed=seed)
+def evaluate(q: nn.Module, envs: gym.vector.VectorEnv) -> float:
+    """The greedy policy's mean return over a new episode of each env."""
+    q, (obs, _) = copy.deepcopy(q).cpu(), envs.reset()
     totals, over = np.zeros(envs.num_envs), np.zeros(envs.num_envs, bool)
     while not over.all():
         obs, reward, terminated, truncated, _ = envs.step(values(q, obs).argmax(1))
@@ -145,6 +149,7 @@ def train(args: Args) -> None:
     actors = [ray.remote(Actor).remote(index, args, buffer) for index in range(args.num_actors)]
 
     trials = gym.make_vec(args.env_id, args.eval_episodes)
+    trials.reset(seed=args.seed + 1_000_000)
     q = q_network(trials).to(args.device)
     target = copy.deepcopy(q)
     optimizer = torch.optim.Adam(q.parameters(), args.learning_rate, fused=True)
@@ -155,8 +160,8 @@ def train(args: Args) -> None:
 
     ray.get(collect())
     returns: deque[float] = deque(maxlen=50)
-    for number in (bar := tqdm(range(1, args.rounds + 1), unit="round", mininterval=0.5)):
-        collecting, progress = collect(), number / args.rounds
+    for number in (bar := tqdm(range(1, args.max_rounds + 1), unit="round", mininterval=0.5)):
+        collecting, progress = collect(), number / args.max_rounds
         buffer.beta = 0.4 + 0.6 * progress
         optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - progress)
         for _ in range(args.learner_steps):
@@ -176,15 +181,20 @@ def train(args: Args) -> None:
             target.load_state_dict(q.state_dict())
         if number % args.checkpoint_frequency == 0:
             buffer.save(args.checkpoint_dir)
-        if args.kill and number == args.rounds // 2:
+        if args.kill and number == args.min_rounds // 2:
             ray.kill(ray.get_actor("shard0"), no_restart=False)
+        if number >= args.min_rounds and number % 10 == 0 and evaluate(q, trials) >= args.goal:
+            break
+    bar.close()
 
-    reached = evaluate(q.cpu(), trials, args.seed + 1_000_000)
+    # New episodes, since those that ended the run may have been lucky.
+    reached = evaluate(q, trials)
     buffer.save(args.checkpoint_dir)
     stats = buffer.stats()
     buffer.close()
     trials.close()
     print(f"Return:      {reached:.1f} (mean of {args.eval_episodes} greedy episodes)")
+    print(f"Rounds:      {number}")
     print(f"Rows:        {stats['added']:,} added, of which {stats['size']:,} are stored")
     print(f"Compactions: {stats['compactions']}")
     print(f"Restarts:    {stats['restarts']}")

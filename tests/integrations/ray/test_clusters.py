@@ -41,6 +41,7 @@ def train(folder, *options):
     command = [sys.executable, PROGRAM, "--checkpoint-dir", folder, *map(str, options)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    print(done.stdout)
     found = re.findall(r"^(\w+): +([\d,.]+)", done.stdout, re.MULTILINE)
     return {label: float(number.replace(",", "")) for label, number in found}
 
@@ -94,13 +95,13 @@ def test_a_shard_whose_node_dies_comes_back_on_the_other(two_nodes, tmp_path):
 def test_the_program_solves_cartpole_through_a_kill(tmp_path):
     summary = train(tmp_path)
     assert summary["Return"] >= 475
-    assert summary["Restarts"] == 1 and summary["Lost"] > 0 and summary["Compactions"] > 10
+    assert summary["Restarts"] == 1 and summary["Lost"] > 0 and summary["Compactions"] > 2
 
 
 def test_the_program_joins_a_cluster(two_nodes, tmp_path):
-    options = ["--rounds", 4, "--num-actors", 1, "--no-kill"]
+    options = ["--max-rounds", 4, "--num-actors", 1, "--no-kill"]
     summary = train(tmp_path, "--address", two_nodes.address, *options)
-    assert 600 < summary["Rows"] <= 5 * 20 * 8 and summary["Lost"] == 0
+    assert 600 < summary["Rows"] <= 5 * 10 * 16 and summary["Lost"] == 0
     assert len(two_nodes.global_state.job_table()) == 1
 
 
