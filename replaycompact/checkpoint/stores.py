@@ -2,62 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
-
-import torch
+from collections.abc import Callable, Collection
 
 from .. import checks
 from ..kernels import BACKENDS, backend_name
 from ..kernels.state import BETA, NONFINITE
-from ..retention import Retention
 from ..store.layout import Layout
 from ..store.rows import RowStore
-from . import archive, audit, dicts, live, settings
-from .atomic import PathLike, replacing
+from . import audit, live, settings
 from .settings import Choices
 from .snapshot import Array, Snapshot, parsing, whole
 
 _SMALL = ("counts", "lengths", "counters", "law")
-
-
-def save_store(store: RowStore, path: PathLike) -> None:
-    with replacing(path) as file, store.lock:
-        archive.write(file, capture(store))
-
-
-def load_store(
-    path: PathLike,
-    *,
-    device: torch.device | str | None = None,
-    retention: Retention | None = None,
-    backend: str | None = None,
-) -> RowStore:
-    with archive.read(path) as snapshot:
-        return restore(snapshot, Choices(device, None, backend, retention))
-
-
-def store_state(store: RowStore) -> dict[str, Any]:
-    with store.lock:
-        return dicts.to_dict(capture(store))
-
-
-def store_from_state(
-    state: Mapping[str, Any],
-    *,
-    device: torch.device | str | None = None,
-    retention: Retention | None = None,
-    backend: str | None = None,
-) -> RowStore:
-    return restore(dicts.from_dict(state), Choices(device, None, backend, retention))
-
-
-def load_store_state(store: RowStore, state: Mapping[str, Any]) -> None:
-    """Make `store` the saved one, on its own device and back end. A failure changes nothing."""
-    fresh = restore(dicts.from_dict(state), choices_of(store))
-    with store.lock:
-        check_alike(store, fresh)
-        take_over(store, fresh)
 
 
 def capture(store: RowStore) -> Snapshot:
@@ -88,10 +44,6 @@ def restore(
     layout: Layout | None = None,
 ) -> RowStore:
     """A subclass gives its constructor, and its own form of the saved layout."""
-    if make is RowStore and "frames" in snapshot.settings:
-        raise ValueError(
-            f"{snapshot.origin} holds a ReplayBuffer with shared frames. Load it as a ReplayBuffer."
-        )
     store = _empty(snapshot, choices, make, layout)
     state = store.state
     for name in _SMALL:

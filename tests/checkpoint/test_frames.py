@@ -8,7 +8,6 @@ import torch
 
 import replaycompact as rc
 from benchmarks.harness import peak_bytes
-from replaycompact.checkpoint import store_from_state
 from tests.frames.streams import Stream, assert_same
 
 FRAMES = rc.SharedFrames(4, frames_per_row=1.5)
@@ -77,8 +76,6 @@ def test_shared_and_unshared_states_do_not_mix():
         used(frames=None).load_state_dict(used().state_dict())
     with pytest.raises(ValueError, match=r"saved without shared frames.*made with them"):
         used().load_state_dict(used(frames=None).state_dict())
-    with pytest.raises(ValueError, match="holds a ReplayBuffer with shared frames"):
-        store_from_state(used().state_dict())
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import replaycompact as rc
-from replaycompact import checkpoint
+from replaycompact.checkpoint import archive, dicts, stores
 from replaycompact.kernels.state import Write
 from replaycompact.store.layout import Field, Layout
 from replaycompact.store.rows import RowStore
@@ -28,13 +28,15 @@ def write(store, steps):
 def test_a_store_resumes_from_a_file_and_from_a_state_dict(fast_backend, tmp_path):
     store, taker = blank(fast_backend), blank(fast_backend)
     write(store, range(9))
-    checkpoint.save_store(store, tmp_path / "rows.zip")
-    state, lock = checkpoint.store_state(store), taker.lock
-    checkpoint.load_store_state(taker, state)
+    with open(tmp_path / "rows.zip", "wb") as file:
+        archive.write(file, stores.capture(store))
+    state, lock = dicts.to_dict(stores.capture(store)), taker.lock
+    stores.take_over(taker, stores.restore(dicts.from_dict(state), stores.choices_of(taker)))
     assert taker.lock is lock
     expected = write(store, range(9, 15))
-    loaded = checkpoint.load_store(tmp_path / "rows.zip")
-    for twin in (loaded, checkpoint.store_from_state(state), taker):
+    with archive.read(tmp_path / "rows.zip") as snapshot:
+        loaded = stores.restore(snapshot, stores.choices_of(store))
+    for twin in (loaded, taker):
         assert_same(write(twin, range(9, 15)), expected)
     with pytest.raises(ValueError, match="not a ReplayBuffer"):
         rc.ReplayBuffer.load(tmp_path / "rows.zip")
