@@ -35,7 +35,7 @@ class CleanRLReplayBufferInplaceHook:
         backend: str | None = None,
     ) -> None:
         self.capacity = checks.integer("capacity", capacity, 0)
-        self.compactor = InplacePERCompactor(
+        self._compactor = InplacePERCompactor(
             state_dim, action_dim, time_major=time_major, backend=backend
         )
 
@@ -53,13 +53,13 @@ class CleanRLReplayBufferInplaceHook:
     ) -> Five:
         """Move the rows with the largest |`td_errors`| to the front, and return views of them."""
         arrays = states, actions, rewards, next_states, dones, td_errors
-        return self.compactor.compact(
+        return self._compactor.compact(
             *arrays, self.capacity, lengths=lengths, time_major=time_major
         )
 
     def compact_buffer(self, rb: Any, td_errors: Array) -> int:
         """`compact_buffer`, to `capacity` rows of each env and with the hook's own scratch."""
-        own, keep = self.compactor, ("capacity", self.capacity)
+        own, keep = self._compactor, ("capacity", self.capacity)
         return _compact_buffer(rb, td_errors, keep, own.workspace, own.backend)
 
 

@@ -54,7 +54,7 @@ class PrioritizedReplayBuffer(Adapter):
         storage_device: torch.device | str = "cpu",
         seed: int | None = None,
     ) -> None:
-        self.obs_shape = tuple(obs_shape)
+        self._shape = tuple(obs_shape)
         buffer = ReplayBuffer(
             capacity,
             device=storage_device,
@@ -72,7 +72,7 @@ class PrioritizedReplayBuffer(Adapter):
         self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, truncated: Any = None
     ) -> None:
         """Store one step, with or without an env axis. `truncated` ends the n-step return too."""
-        obs, next_obs = _row("obs", obs, self.obs_shape), _row("next_obs", next_obs, self.obs_shape)
+        obs, next_obs = _row("obs", obs, self._shape), _row("next_obs", next_obs, self._shape)
         action = cast("action", _row("action", action, ()), torch.int64)
         self.buffer.add(obs, action, reward, next_obs, done, truncated=truncated)
 
