@@ -114,12 +114,13 @@ class RowStore(Lanes):
     def require_rows(self) -> Layout:
         if not self._has_rows:
             self.refuse_capture("The first sample checks that there are rows", "Sample once")
-            if not len(self):
-                raise ValueError(
-                    "The buffer is empty, so there is nothing to sample. Add rows first; "
-                    f"{self.when_stored}."
-                )
-            self._has_rows = True
+            with self.lock:
+                if not len(self):
+                    raise ValueError(
+                        "The buffer is empty, so there is nothing to sample. Add rows first; "
+                        f"{self.when_stored}."
+                    )
+                self._has_rows = True
         assert self.layout is not None
         return self.layout
 
