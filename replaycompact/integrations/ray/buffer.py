@@ -175,6 +175,7 @@ class ShardedReplayBuffer:
                 if self._stage.blocks:
                     self._links.poll()
                     self._links.until("A write", self._outbox.send_rows)
+                    self._outbox.note_rows_sent()
             except Exception as error:
                 error.add_note("The rows themselves were taken, so do not add them again.")
                 raise

@@ -39,6 +39,8 @@ class Courier:
     def _run(self) -> None:
         while True:
             time.sleep(LINGER_SECONDS)
+            if time.monotonic() - self._outbox.cleared < LINGER_SECONDS:
+                continue  # the handle's own calls are sending, and in fuller messages
             with self._lock:
                 try:
                     self._links.poll()

@@ -136,7 +136,9 @@ class Draws:
                 return size * batches
             return min(int(size * _SPARE * link.status.mass / total) + 1, size) * batches
 
-        return Order([self._outbox.request(link, count(link)) for link in up], size, batches, sent)
+        calls = [self._outbox.request(link, count(link)) for link in up]
+        self._outbox.note_rows_sent()
+        return Order(calls, size, batches, sent)
 
 
 def _stale(sent: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any
 
@@ -28,6 +29,7 @@ class Outbox:
         self._unsorted: list[tuple[np.ndarray, np.ndarray]] = []
         self._held = self._calls = self._undelivered = self._nonfinite = 0
         self._since: float | None = None  # statuses this recent will do for the rows now waiting
+        self.cleared = -math.inf  # nothing that waits is older than this
 
     def hold(self, keys: np.ndarray, errors: np.ndarray) -> None:
         """Keep updates for the next request that goes to their shards."""
@@ -102,6 +104,10 @@ class Outbox:
         sent = self.send_all() and not self._owes()
         calls = (call for link in self._links.all for call in link.calls)
         return sent and not any(call.request and call.request.changes for call in calls)
+
+    def note_rows_sent(self) -> None:
+        if not (self._unsorted or any(self._updates.values())):
+            self.cleared = time.monotonic()
 
     def distrust(self) -> None:
         """Ask the shards for their largest errors again before any unmeasured row is sent."""

@@ -364,6 +364,15 @@ def test_tasks_write_without_a_flush_and_draw_from_streams_of_their_own(make):
     assert set(buffer.sample(380).reward.tolist()) == {3, 300}
 
 
+def test_what_a_busy_handle_leaves_waiting_arrives_without_a_flush(make):
+    buffer = make(write_batch=10)
+    other = copy.copy(buffer)
+    put(buffer, range(25), 1.0)
+    eventually(lambda: len(other) == 25)
+    buffer.update_priorities(buffer.sample(1).key, [7.0])
+    eventually(lambda: other.stats()["priority_max"] == 7)
+
+
 def test_batches_are_the_callers_own(make):
     buffer = make(40_000, 1)
     put(buffer, range(20_000))
