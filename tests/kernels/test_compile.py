@@ -13,7 +13,10 @@ ROOT = Path(__file__).parents[2]
 SOURCES = "".join(p.read_text() for p in (ROOT / "replaycompact/kernels/on_triton").glob("*.py"))
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120", "gfx942"])
+RARER = [pytest.param(target, marks=pytest.mark.slow) for target in ("sm_80", "sm_120")]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", *RARER])
 def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_for_gpu", target]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..state import BETA, DRAWS, MARGIN, SEED, SHUFFLE_ROUNDS, State
 from .chance import random_word, shuffled
-from .header import DRAWN, header, unpack
+from .header import header, unpack
 from .machine import (
     Pointer,
     at,
@@ -92,7 +92,7 @@ def _draw(first: int, last: int, job: int) -> None:
             child, _ = _descend(children, targets[i])
             nodes[i] = position = min(FAN * nodes[i] + child, s.capacity)
             at(weights, np.float32)[start + i] = children[child]
-            if start + i < DRAWN:
+            if start + i < s.noted:
                 s.drawn[start + i] = position
             prefetch(s.keys + 8 * position)
             prefetch(s.rows + position * s.row_bytes)

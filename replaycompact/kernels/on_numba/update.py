@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, State
-from .header import DRAWN, Store, header, unpack
+from .header import Store, header, unpack
 from .machine import at, helper, kernel, prefetch, words
 from .threads import Parallel
 from .tree import law_of, mass_of, refresh, touch
@@ -41,7 +41,7 @@ def _as_drawn(s: Store, wanted: int, first: int, last: int, out: int) -> bool:
     """Whether these keys are the last batch's, unmoved. Most are, which spares the search."""
     keys, stored, positions = at(wanted, np.int64), at(s.keys, np.int64), at(out, np.int64)
     for i in range(first, last):
-        if i >= DRAWN or s.drawn[i] >= s.capacity or keys[i] < 0 or stored[s.drawn[i]] != keys[i]:
+        if i >= s.noted or s.drawn[i] >= s.capacity or not 0 <= keys[i] == stored[s.drawn[i]]:
             return False
         positions[i] = s.drawn[i]
         prefetch(s.errors + 4 * positions[i])
