@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from . import nest
 from .sequences.windows import SequenceBatch
+from .versions import register_dataclass
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Batch:
         return self.key.shape[0]
 
 
-pytree.register_dataclass(Batch, serialized_type_name="replaycompact.Batch")
+register_dataclass(Batch, "replaycompact.Batch")
 Kind = TypeVar("Kind", Batch, SequenceBatch)
 
 

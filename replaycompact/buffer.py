@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -23,6 +23,7 @@ from .retention import Retention, default_retention
 from .store import inputs
 from .store.layout import Layout
 from .store.rows import RowStore
+from .versions import Self
 
 
 class ReplayBuffer(Front[Batch, Parts]):

@@ -19,6 +19,7 @@ from .serving import Kind
 from .store.layout import Layout
 from .store.resize import resize
 from .store.stats import stats
+from .versions import increment_versions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -61,7 +62,7 @@ class Front(Persistent[Parts], Generic[Kind, Parts]):
         if out is None or targets is None:
             return serving.batch_of(self._kind, layout, drawn, served)
         if drawn is targets:
-            torch.autograd.graph.increment_version(targets)
+            increment_versions(targets)
         else:
             for target, tensor in zip(targets, drawn, strict=True):
                 target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, served))

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import checks, devices, kernels
@@ -20,6 +19,7 @@ from .kernels.on_torch.history import shift as plain_shift
 from .kernels.state import zeros
 from .store.inputs import cast, shaped
 from .traceable import as_tensor, copy_, flags_, on_host
+from .versions import increment_versions
 
 
 class HistoryBuffer:
@@ -238,4 +238,4 @@ def _shift(
             data = data.clone(memory_format=torch.contiguous_format)
     _kernel(backend)(frames, lengths, data, None if mask is None else mask.contiguous())
     # A backward pass through an earlier window then fails, instead of using the new frames.
-    increment_version((frames,))
+    increment_versions((frames,))

@@ -11,6 +11,7 @@ from .kernels.state import Pending, Write, zeros
 from .store.layout import Layout
 from .store.rows import RowStore
 from .transitions import FIRST, REWARD, TERMINATED, TRUNCATED
+from .versions import add_note
 
 
 class Folder:
@@ -70,7 +71,7 @@ class Folder:
         try:
             self.store.release(self._finished, steps, masked=masked)
         except Exception as error:
-            error.add_note("The step itself was taken, so do not add it again.")
+            add_note(error, "The step itself was taken, so do not add it again.")
             raise
 
     @property

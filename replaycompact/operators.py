@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from .versions import NO_CUDA_GRAPH
+
 Function = Callable[..., None]
 
 _library = torch.library.Library("replaycompact", "DEF")
@@ -16,7 +18,7 @@ def operator(schema: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         # The graphs of mode="reduce-overhead" would replay it without its checks on the host.
-        name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+        name = _library.define(schema, tags=NO_CUDA_GRAPH)
         _library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"replaycompact::{name}", lambda *_: None, lib=_library)
         return getattr(torch.ops.replaycompact, name).default

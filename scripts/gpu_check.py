@@ -111,7 +111,12 @@ def start(stage: Stage, log: Path) -> subprocess.Popen[bytes]:
     environment.pop("TRITON_INTERPRET", None)
     with log.open("w") as file:
         return subprocess.Popen(
-            stage.command, cwd=ROOT, env=environment, stdout=file, stderr=file, process_group=0
+            stage.command,
+            cwd=ROOT,
+            env=environment,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
         )
 
 

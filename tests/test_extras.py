@@ -1,12 +1,17 @@
 import importlib
 import re
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # which pytest installs there
+
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 # Each optional module, the package that it needs, and the extra that installs it.
 NEEDS = {
@@ -28,8 +33,7 @@ def test_a_missing_extra_names_the_command_that_installs_it(module, monkeypatch)
     with pytest.raises(ModuleNotFoundError, match=re.escape(f'pip install ".[{extra}]"')) as caught:
         importlib.import_module(module)
     assert caught.value.name == package
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert extra in project["optional-dependencies"]
+    assert extra in PROJECT["optional-dependencies"]
 
 
 def test_nothing_advises_installing_by_name():

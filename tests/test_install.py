@@ -9,13 +9,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.test_extras import NEEDS
+from tests.test_extras import NEEDS, PROJECT
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [
@@ -165,9 +164,8 @@ def run_examples(home, then=""):
 
 
 def test_every_extra_for_users_has_a_use():
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for_a_clone = {"bench", "notebooks", "gpu-check", "dev", "dev-slow"}
-    assert set(extras["optional-dependencies"]) - for_a_clone == set(USES)
+    assert set(PROJECT["optional-dependencies"]) - for_a_clone == set(USES)
 
 
 def test_every_file_of_the_package_is_installed_and_no_other(installed, clone):

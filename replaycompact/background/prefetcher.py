@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from .. import checks, serving
 from ..batch import Batch
 from ..buffer import ReplayBuffer
+from ..versions import Self
 from .stage import Stage, Streams
 from .worker import Worker
 

@@ -9,6 +9,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from ..versions import add_note
+
 
 class _Bell:
     """Wakes one waiter. Each call is one C call, so Ctrl-C cannot wedge it as it can an `Event`."""
@@ -86,10 +88,11 @@ class Worker:
         if not self._reported:
             self._reported = True
             _running.discard(self)
-            self._error.add_note(
+            add_note(
+                self._error,
                 f"This stopped a {self.name}'s thread at its call number {self.done + 1}. The "
                 f"calls before that were finished, and the {self.sent - self.done - 1} queued "
-                "after it were not made."
+                "after it were not made.",
             )
             raise self._error
         raise RuntimeError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .. import checks, devices, nest
 from ..buffer import ReplayBuffer
 from ..store import inputs
 from ..store.layout import Layout
+from ..versions import Self
 from .stage import Stage, Streams
 from .worker import Worker
 

@@ -6,12 +6,13 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
 from ..retention import Retention
 from ..store.rows import RowStore
+from ..versions import Self
 from . import archive, dicts, settings
 from .atomic import PathLike, replacing
 from .settings import Choices

@@ -15,6 +15,7 @@ from ..kernels import load_backend
 from ..kernels.spans import Array, Scores, Span
 from ..kernels.workspace import Workspace
 from ..operators import operator
+from ..versions import increment_versions
 from .slide import is_contiguous, slid_view, slide_
 from .targets import arrays_in, check_target, device_of, distinct_spans, map_arrays
 
@@ -128,7 +129,7 @@ def compact_named_(
 
     ranking = Scores(spans[name], envs, slots, device, signed, infinity, magnitude)
     both_ways = [label == name or (exchange and not contiguous) for label in spans]
-    torch.autograd.graph.increment_version([t for t in targets.values() if isinstance(t, Tensor)])
+    increment_versions([t for t in targets.values() if isinstance(t, Tensor)])
     kernels.move(kernels.select(ranking, keep, lengths, workspace), [*spans.values()], both_ways)
     if contiguous:
         for array in {Span.of(a)[:5]: a for a in arrays.values() if a.nbytes}.values():

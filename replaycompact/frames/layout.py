@@ -110,7 +110,8 @@ def _runs(column: Column, frames: SharedFrames) -> dict[tuple[int, ...], int]:
     if shape[dim] == stack:
         # Channel-last memory seen channel-first, as Stable-Baselines3 hands its images over.
         others = [stride * stack for stride in _strides(shape[:dim] + shape[dim + 1 :])]
-        runs[(*others[:dim], 1, *others[dim:])] = unit
+        second = (*others[:dim], 1, *others[dim:])
+        runs[second] = unit
     return runs | {_strides(shape): math.prod(shape[dim:]) // stack * unit}
 
 

@@ -16,6 +16,7 @@ from ..kernels.state import NO_ERROR, Write, zeros
 from ..kernels.windows import Stage, Step, Track
 from ..store.layout import Layout
 from ..store.rows import RowStore
+from ..versions import add_note
 from .windows import GIVEN, step_layout, window_errors
 
 
@@ -123,7 +124,7 @@ class Cutter:
         try:
             self.store.release(write, steps, masked=True)
         except Exception as error:
-            error.add_note("The step itself was taken, so do not add it again.")
+            add_note(error, "The step itself was taken, so do not add it again.")
             raise
 
     def valid_steps(self, keys: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .. import nest, transitions
 from ..store.inputs import as_tensor
 from ..store.layout import Field, Layout
+from ..versions import register_dataclass
 
 # What `add` takes for each step besides its observations, in the order of a window's columns.
 GIVEN = ("action", "extras", "terminated", "truncated", "reward")
@@ -43,7 +43,7 @@ class SequenceBatch:
         return self.key.shape[0]
 
 
-pytree.register_dataclass(SequenceBatch, serialized_type_name="replaycompact.SequenceBatch")
+register_dataclass(SequenceBatch, "replaycompact.SequenceBatch")
 
 
 def layout_of(

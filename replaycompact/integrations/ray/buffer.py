@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import ray
@@ -19,6 +19,7 @@ from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention
 from ...store import inputs
 from ...store.layout import Layout
+from ...versions import Self, add_note
 from . import launch, saving, totals
 from .courier import Courier
 from .draws import Draws
@@ -177,7 +178,7 @@ class ShardedReplayBuffer:
                     self._links.until("A write", self._outbox.send_rows)
                     self._outbox.note_rows_sent()
             except Exception as error:
-                error.add_note("The rows themselves were taken, so do not add them again.")
+                add_note(error, "The rows themselves were taken, so do not add them again.")
                 raise
 
     def flush(self) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from ...versions import add_note
 from .ledger import Ledger, closed
 from .messages import Request, Status
 
@@ -140,7 +141,7 @@ class Links:
         if request and request.changes and request.number not in taken:
             self.returned.append((request, call.rows))
         if isinstance(error, RayTaskError) and (link.down is None or request):
-            error.add_note(f"Shard {link.index} raised this, perhaps for an earlier call.")
+            add_note(error, f"Shard {link.index} raised this, perhaps for an earlier call.")
             raise error
         was_up, link.down = link.down is None, " ".join(str(error).split())
         if was_up:

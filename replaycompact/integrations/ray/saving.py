@@ -18,6 +18,7 @@ from ...checkpoint.atomic import PathLike, replacing
 from ...checkpoint.snapshot import FORMAT, check_header, damaged, dtype_name, dtype_named, parsing
 from ...retention import Retention
 from ...store.layout import Layout
+from ...versions import add_note
 from .ledger import Ledger
 from .links import Links
 from .messages import Journal, Mark, Settings
@@ -44,7 +45,7 @@ def save(path: PathLike, settings: Settings, beta: float, links: Links, ledger: 
             marks = _save_shards(folder, token, links)
         except BaseException as error:
             _sweep(folder, token, own=True)
-            error.add_note(f"'{folder}' was not saved, and is as it was.")
+            add_note(error, f"'{folder}' was not saved, and is as it was.")
             raise
         entry = _describe(Saved(settings, beta, ledger.layout(), marks))
         with replacing(folder / MANIFEST) as file:

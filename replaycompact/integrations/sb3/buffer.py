@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 from weakref import WeakValueDictionary
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -26,6 +26,7 @@ from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepNewest, KeepRandom, Retention
 from ...spaces import buffer_for
+from ...versions import Self, add_note
 from . import options, samples, steps, stock, tracing
 from .attributes import StockAttributes
 
@@ -169,7 +170,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         try:
             store = buffer_for(*self._spaces, capacity, device=device, seed=seed, **self._options)
         except MemoryError as error:
-            error.add_note("The capacity is the agent's buffer_size.")
+            add_note(error, "The capacity is the agent's buffer_size.")
             raise
         if self._saved is not None:
             store.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))

@@ -175,7 +175,7 @@ class CompactingStorage(Storage):
         if buffer is not None and type(rows) is TensorDict:
             lead = rows.batch_size
             if len(lead) > index.ndim:
-                index = index[(..., *[None] * (len(lead) - index.ndim))].expand(lead)
+                index = index[(...,) + (None,) * (len(lead) - index.ndim)].expand(lead)
             rows._tensordict["index"] = index
         return rows
 

@@ -1,0 +1,75 @@
+"""What differs between the supported versions of Python and torch. Nothing else compares them."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+if sys.version_info >= (3, 11):
+    from typing import Self as Self
+else:
+    from typing_extensions import Self as Self
+
+
+def release(version: str) -> tuple[int, int]:
+    """The major and minor numbers, so that a vendor's `2.7.0a0+nv25.3` counts as 2.7."""
+    major, minor = version.split(".")[:2]
+    return int(major), int(minor)
+
+
+TORCH = release(torch.__version__)
+
+# Keeps an operator out of the CUDA graphs of mode="reduce-overhead", where torch has the tag.
+NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`. Python 3.10 prints no notes, so there it joins the message."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+        return
+    vars(error).setdefault("__notes__", []).append(note)
+    if error.args == (str(error),):
+        error.args = (f"{error}\n{note}",)
+    if note not in str(error):  # its class composes the message, as OSError does
+        logging.getLogger("replaycompact").warning("%s: %s", type(error).__name__, note)
+
+
+def increment_versions(tensors: Iterable[Tensor]) -> None:
+    """Tell autograd that a kernel has changed these tensors in place."""
+    if TORCH >= (2, 5):
+        torch.autograd.graph.increment_version(tensors)
+        return
+    for tensor in tensors:
+        if not tensor.is_inference():  # which has no version
+            torch.autograd.graph.increment_version(tensor)
+
+
+def register_dataclass(cls: type, name: str) -> None:
+    """Make a dataclass a pytree, whose children are its fields that are not None."""
+    if hasattr(pytree, "register_dataclass") and TORCH >= (2, 8):
+        pytree.register_dataclass(cls, serialized_type_name=name)
+        return
+    names = [field.name for field in fields(cls)]
+
+    def flatten(value: Any) -> tuple[list[Any], list[str]]:
+        present = [name for name in names if getattr(value, name) is not None]
+        return [getattr(value, name) for name in present], present
+
+    def flatten_with_keys(value: Any) -> tuple[list[tuple[Any, Any]], list[str]]:
+        children, present = flatten(value)
+        return list(zip(map(pytree.GetAttrKey, present), children, strict=True)), present
+
+    def unflatten(children: Iterable[Any], present: list[str]) -> Any:
+        return cls(**dict.fromkeys(names) | dict(zip(present, children, strict=True)))
+
+    pytree.register_pytree_node(
+        cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+    )
