@@ -21,10 +21,11 @@ from ... import devices
 # Waking a thread costs about as much as copying this many bytes.
 _GRAIN = 1 << 19
 
-# Part of torch's stable C interface.
+# Part of torch's stable C interface, from torch 2.10 on.
 _library = next(Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*"))
-_parallel_for = ctypes.CDLL(str(_library)).torch_parallel_for
-_parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
+_parallel_for = getattr(ctypes.CDLL(str(_library)), "torch_parallel_for", None)
+if _parallel_for is not None:
+    _parallel_for.argtypes = [*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p]
 
 
 class Parallel:
@@ -39,6 +40,11 @@ class Parallel:
 
     def __call__(self, count: int, work: int, job: list[int]) -> None:
         """Run over `range(count)`, a job that is worth `work` bytes of copying in all."""
+        if _parallel_for is None:
+            words = array("q", job)
+            if count:
+                self._compiled.ctypes(0, count, words.buffer_info()[0])
+            return
         alone = work < 2 * _GRAIN or devices.forked
         grain = count if alone else max(1, count * _GRAIN // work)
         if _parallel_for(0, count, grain, self._compiled.address, array("q", job).tobytes()):
