@@ -103,13 +103,17 @@ class CompactingSampler(PrioritizedSampler):
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
         self._using(storage)
         self._added = None
-        self.update_priority(index, self.default_priority)
+        self.update_priority(index, self._default_error())
 
     @property
     def default_priority(self) -> float:
         """The largest measured error among the stored rows, or 1. A new row starts with it."""
+        return float(self._default_error())
+
+    def _default_error(self) -> Tensor:
+        """`default_priority`, left on the store's device so that the host need not wait for it."""
         peak = self._store.state.peak()
-        return float(peak.masked_fill(peak < 0, ONE).view(torch.float32))
+        return peak.masked_fill(peak < 0, ONE).view(torch.float32)
 
     @property
     def alpha(self) -> float:

@@ -131,10 +131,11 @@ class CompactingStorage(Storage):
                 # The buffer reports the batch's errors only afterwards, too late to rank it by.
                 sampler = buffer._sampler
                 errors = sampler._one_each(columns[entry].detach(), torch.Size([count]))
-                default = sampler.default_priority
+                default = sampler._default_error()
                 index = table.append(nodes, rows, count, entry, errors)
                 # Under `update_priority=False` it never does, and the rows are due the default.
-                sampler.update_priority(index[table.find(index) >= 0], default)
+                # The newest stands in for those already gone: to drop them would wait for a GPU.
+                sampler.update_priority(index.where(table.holds(index), index[-1]), default)
             else:
                 index = table.append(nodes, rows, count, entry)
         return index if axes == 1 else index.view(lead[::-1]).t().contiguous()

@@ -166,6 +166,10 @@ class Table:
         found = self.store.kernels.find(self.store.state, keys) if len(keys) else keys
         return found.view(index.shape)
 
+    def holds(self, index: Tensor) -> Tensor:
+        """Whether each of some indices names a stored row. Unlike `find`, it needs no length."""
+        return self.store.kernels.find(self.store.state, index - self.base) >= 0
+
     def slots(self, index: Any) -> Tensor:
         if isinstance(index, slice):
             return torch.arange(*index.indices(len(self.store)), device=self.store.device)
