@@ -36,16 +36,18 @@ def measure(name: str, device: torch.device, small: bool) -> Report:
 
 
 def summarize(reports: Sequence[Report]) -> None:
-    judged = [
+    figures = [
         (f"{report.name}: {case}: {name}", figure)
         for report in reports
         for case, figures in report.figures.items()
         for name, figure in figures.items()
-        if figure.target is not None
     ]
-    if judged:
-        missed = [f"  {label}: {figure}" for label, figure in judged if not figure.met]
-        print(f"\n{len(judged) - len(missed)} of {len(judged)} targets met.", *missed, sep="\n")
+    if not figures:
+        return
+    judged = [(label, figure) for label, figure in figures if figure.target is not None]
+    missed = [f"  {label}: {figure}" for label, figure in judged if not figure.met]
+    met = f"{len(judged) - len(missed)} of {len(judged)} targets met" if judged else "no targets"
+    print(f"\n{len(figures)} figure{'s' * (len(figures) > 1)}, {met}.", *missed, sep="\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -65,8 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"there is no comparison {unknown[0]!r}. Choose from {', '.join(known)}.")
-    if options.small and options.save == _HERE / "results":
-        parser.error("--small would overwrite the full-size results. Give --save a folder.")
+    results = (_HERE / "results").resolve()
+    if options.small and options.save and options.save.resolve().is_relative_to(results):
+        parser.error("--small may not add to or overwrite the results. Give --save another folder.")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     if options.device not in (devices := ["cpu", *(["cuda"] if gpus else []), *gpus]):
         parser.error(f"--device is {options.device!r}. This machine has {', '.join(devices)}.")

@@ -11,12 +11,6 @@ from .workloads.lanes import Lanes
 
 
 def run(report: Report) -> None:
-    headline(report)
-    if report.on_gpu:
-        bandwidth(report)
-
-
-def headline(report: Report) -> None:
     lanes = Lanes(4, 512, report.device) if report.small else Lanes(32, 8192, report.device)
     case, gpu = lanes.label, report.on_gpu
     ours = {"discard": lanes.ours("discard"), "tail": lanes.ours("tail")}
@@ -46,17 +40,6 @@ def headline(report: Report) -> None:
     h100 = gpu and "H100" in torch.cuda.get_device_name(report.device)
     rate = lanes.envs * lanes.slots / discard / 1e6
     report.figure(case, "discard: rate", rate, "M rows/s", at_least(2000) if h100 else None)
-
-
-def bandwidth(report: Report) -> None:
-    """With a gigabyte to move, launch costs no longer hide how well the memory is used."""
-    lanes = Lanes(4, 2048, report.device) if report.small else Lanes(32, 27 * 8192, report.device)
-    case = lanes.label
-    contenders = {"discard": lanes.ours("discard")} | lanes.copies()
-    times = report.race(case, contenders, rounds=2 if report.small else 21)
-    report.figure(case, "moved", lanes.moved_bytes / 1e9, "GB")
-    share = 100 * fastest(times, "copy") / times["discard"].median
-    report.figure(case, "discard: share of copy bandwidth", share, "%", at_least(70))
 
 
 def fastest(times: Mapping[str, Timing], family: str) -> float:

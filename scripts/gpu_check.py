@@ -1,166 +1,107 @@
-"""Check the library on this machine's GPU and measure it, in under ten minutes, into one report."""
+"""Check the library on this machine's GPU and measure it, most valuable stages first."""
 
 from __future__ import annotations
 
 import argparse
-import os
-import shlex
-import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-ROOT = Path(__file__).parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+if not __package__:  # run as a file, perhaps in a clone that is not installed
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-KERNELS = ["tests/kernels/test_triton.py"]
-WAITS = [
-    *KERNELS,
-    "tests/test_history.py",
-    "tests/integrations/test_simulator.py",
-    "tests/programs/test_td3_many_envs.py",
-]
-GRAPHS = ["tests/test_captured.py", "tests/test_compiled.py"]
-SANITIZED = [*KERNELS, "tests/store/test_resize.py", "tests/test_nstep.py"]
-BENCHMARKS = [
-    "compaction",
-    "captured_step",
-    "memory",
-    "replay_step",
-    "history",
-    "simulator",
-    "nstep",
-    "lane_shapes",
-    "scaling",
-]
+from scripts.gpu import report
+from scripts.gpu.running import LATE, NOT_RUN, Outcome, run
+from scripts.gpu.stages import Stage, plan
+
+SMALL = (
+    "This is a rehearsal of the check itself, with few tests and tiny benchmarks. "
+    "Its figures are not results."
+)
 
 
-class Stage(NamedTuple):
-    name: str
-    command: Sequence[str]
-    environment: Sequence[tuple[str, str]] = ()
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="STAGE", help="all by default")
+    parser.add_argument("--list", action="store_true", help="name the stages, and run none")
+    parser.add_argument("--small", action="store_true", help=SMALL)
+    parser.add_argument("--report", type=Path, help="gpu-report.md, or gpu-report-small.md")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the time allowed in all")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for the benchmarks' results")
+    options = parser.parse_intermixed_args(arguments)
+    if options.small and options.save:
+        parser.error("--small gives no results to keep. Leave out --save.")
+    if not 0 < options.minutes < float("inf"):
+        parser.error(f"--minutes is {options.minutes}. Pass a number above 0.")
+    known = {stage.name: stage for stage in plan(small=options.small, save=options.save)}
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"there is no stage {unknown[0]!r}. Choose from {', '.join(known)}.")
+    options.stages = [known[name] for name in dict.fromkeys(options.names or known)]
+    options.report = options.report or Path(f"gpu-report{'-small' * options.small}.md")
+    return options
 
 
-class Outcome(NamedTuple):
-    stage: Stage
-    verdict: str
-    output: str
-
-
-def sanitizer() -> str | None:
-    """CUDA's installers leave their tools off the PATH."""
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-
-
-def checks() -> list[Stage]:
-    """They run side by side, since most of their time goes to compiling kernels."""
-    workers = str(max(1, min((os.cpu_count() or 1) * 2 // 3, 12)))
-    on_gpu = [*PYTEST, "-k", "cuda or gpu or sample_device"]
-    # Most of these files' slow tests are slow only in Triton's interpreter.
-    slow_too = [*on_gpu, "-m", "", "-n", "3"]
-    others = [f"--ignore={path}" for path in (*WAITS, *GRAPHS, "tests/test_gpu_check.py")]
-    stages = [
-        Stage("Conformance", [*on_gpu, "-n", workers, *others, "tests"]),
-        Stage("Host waits and allocations", [*slow_too, *WAITS]),
-        Stage("CUDA graphs and torch.compile", [*slow_too, *GRAPHS]),
+def run_all(
+    stages: Sequence[Stage], seconds: float, record: Callable[[list[Outcome]], None]
+) -> list[Outcome]:
+    """Run the stages in turn. `record` hears of each start, in case the machine goes away."""
+    deadline = time.monotonic() + seconds
+    outcomes = [
+        Outcome(stage, NOT_RUN, f"it needs {stage.lacks}" if stage.lacks else "it was not reached")
+        for stage in stages
     ]
-    if path := sanitizer():
-        for tool, tests in (("memcheck", SANITIZED), ("racecheck", KERNELS)):
-            command = [path, "--tool", tool, "--error-exitcode", "1"]
-            command += [*PYTEST, "-k", "triton-cuda", *tests]
-            # In the caching allocator's large blocks, a stray access would look valid.
-            uncached = [("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")]
-            stages.append(Stage(f"compute-sanitizer, {tool}", command, uncached))
-    return stages
-
-
-def run(stages: Sequence[Stage], deadline: float) -> list[Outcome]:
-    """Run the stages at once. One that misses `deadline` is stopped, and keeps its output."""
-    outcomes = []
-    with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(folder, str(number)) for number in range(len(stages))]
-        processes = [start(stage, log) for stage, log in zip(stages, logs, strict=True)]
-        try:
-            for process in processes:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(max(deadline - time.monotonic(), 0))
-        finally:
-            late = [process for process in processes if process.poll() is None]
-            for process in late:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        for stage, process, log in zip(stages, processes, logs, strict=True):
-            ended = "FAILED" if process.returncode else "passed"
-            verdict = "OUT OF TIME" if process in late else ended
-            outcomes.append(Outcome(stage, verdict, log.read_text(errors="replace")))
-            print(f"{stage.name}: {verdict}", flush=True)
+    runnable = [stage for stage in stages if not stage.lacks]
+    for number, stage in enumerate(stages):
+        left = deadline - time.monotonic()
+        if stage in runnable and left > 0:
+            outcomes[number] = Outcome(stage, "UNFINISHED", "the check was in this stage")
+            record(outcomes)
+            # One that hangs must leave time for those after it.
+            outcomes[number] = run(stage, left if stage is runnable[-1] else min(left, seconds / 2))
+        print(f"{stage.name}: {outcomes[number].verdict} ({outcomes[number].detail})", flush=True)
     return outcomes
 
 
-def start(stage: Stage, log: Path) -> subprocess.Popen[bytes]:
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", **dict(stage.environment)}
-    environment.pop("TRITON_INTERPRET", None)
-    with log.open("w") as file:
-        return subprocess.Popen(
-            stage.command,
-            cwd=ROOT,
-            env=environment,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
-
-
-def report(title: str, outcomes: Sequence[Outcome], notes: Sequence[str]) -> str:
-    lines = [f"# {title}", "", "| stage | verdict |", "|---|---|"]
-    lines += [f"| {outcome.stage.name} | {outcome.verdict} |" for outcome in outcomes]
-    lines += ["", *notes]
-    for stage, _, output in outcomes:
-        lines += [
-            "",
-            f"## {stage.name}",
-            "",
-            "```",
-            f"$ {shlex.join(stage.command)}",
-            output,
-            "```",
-        ]
-    return "\n".join(lines) + "\n"
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--report", type=Path, default=Path("gpu-report.md"))
-    parser.add_argument("--minutes", type=float, default=9.5, help="the time allowed in all")
-    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for the benchmarks' results")
-    options = parser.parse_args(arguments)
+    options = parse(arguments)
+    if options.list:
+        for stage in options.stages:
+            lacks = f" (needs {stage.lacks})" if stage.lacks else ""
+            print(f"{stage.name:<14} {stage.purpose}{lacks}")
+        return
     if not torch.cuda.is_available():
         sys.exit(f"There is no GPU that torch {torch.__version__} can use, so nothing was checked.")
 
-    began, seconds = time.monotonic(), 60 * options.minutes
-    options.report.write_text("The check did not finish.\n")
-    outcomes = run(checks(), began + 0.65 * seconds)
-    saving = ["--save", str(options.save.resolve())] if options.save else []
-    benchmarks = Stage("Benchmarks", [sys.executable, "-m", "benchmarks", *BENCHMARKS, *saving])
-    outcomes += run([benchmarks], began + seconds)
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    title, notes = (f"Small run on {machine}", [SMALL]) if options.small else (machine, [])
+    print(title, *notes, sep="\n", flush=True)
 
-    notes = [f"It took {time.monotonic() - began:.0f} s. Missed speed targets are listed last."]
-    if not sanitizer():
-        notes.append("compute-sanitizer is not on the PATH or in CUDA_HOME, so it did not run.")
-    title = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    options.report.write_text(report(title, outcomes, notes))
-    print(*notes, f"The report is {options.report}.", sep="\n")
-    sys.exit(any(outcome.verdict != "passed" for outcome in outcomes))
+    def record(outcomes: list[Outcome]) -> None:
+        report.write(options.report, title, notes, outcomes)
+
+    outcomes = run_all(options.stages, 60 * options.minutes, record)
+    possible = [outcome for outcome in outcomes if not outcome.stage.lacks]
+    if rest := [
+        outcome.stage.name
+        for outcome in possible
+        if outcome.verdict == LATE or (outcome.verdict == NOT_RUN and outcome.seconds is None)
+    ]:
+        notes.append(f"Time ran out. Run these stages next, with a new --report: {' '.join(rest)}")
+        print(notes[-1])
+    record(outcomes)
+    good = sum(outcome.succeeded for outcome in outcomes)
+    print(f"{good} of {len(outcomes)} stages succeeded. The report is {options.report}.")
+    # A machine may lack a framework, unless its stage was asked for by name.
+    due = outcomes if options.names else possible
+    sys.exit(0 if good and all(outcome.succeeded for outcome in due) else 1)
 
 
 if __name__ == "__main__":
+    # A stage has its own process group, so only an exception here passes the stop on to it.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.default_int_handler)
     main()

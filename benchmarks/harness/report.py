@@ -14,6 +14,8 @@ import torch
 from .machine import describe
 from .timer import Contender, Timing, race
 
+_SMALL = "small run, not a result"
+
 
 @dataclass(frozen=True)
 class Target:
@@ -56,7 +58,8 @@ class Report:
     """Results by case, which names one workload, and then by contender or figure.
 
     Args:
-        small: Use sizes that take seconds. They check the benchmark, so targets do not apply.
+        small: Use sizes that take seconds. They check the benchmark, so targets do not apply,
+            and every printed line and saved file is marked as no result.
     """
 
     def __init__(self, name: str, device: torch.device | str = "cpu", *, small: bool = False):
@@ -104,7 +107,7 @@ class Report:
         return found
 
     def save(self, folder: Path) -> Path:
-        """Write `<folder>/<device>/<name>.json`."""
+        """Write `<folder>/<device>/<name>.json`, or for a small run `<name>.small.json`."""
         cases: dict[str, dict[str, Any]] = {}
         for case, timings in self.timings.items():
             cases.setdefault(case, {})["seconds"] = {
@@ -121,7 +124,9 @@ class Report:
                 for name, figure in figures.items()
             }
         record = {"machine": describe(self.device), "skipped": self.skipped, "cases": cases}
-        path = folder / self.device.type / f"{self.name}.json"
+        if self.small:
+            record = {"warning": _SMALL, **record}
+        path = folder / self.device.type / f"{self.name}{'.small' * self.small}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(record, indent=1) + "\n")
         return path
@@ -130,7 +135,8 @@ class Report:
         if case != self._case:
             self._case = case
             print(f"  {case}")
-        print(f"    {name:<48} {text}", flush=True)
+        mark = f"  ({_SMALL})" if self.small else ""
+        print(f"    {name:<48} {text}{mark}", flush=True)
 
 
 def _rounded(value: float) -> float:

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import replaycompact as rc
-from benchmarks import compaction, lane_shapes, memory, nstep, replay_step, scaling, startup
+from benchmarks import (
+    bandwidth,
+    compaction,
+    lane_shapes,
+    memory,
+    nstep,
+    replay_step,
+    scaling,
+    startup,
+)
 from benchmarks.harness import Report
 from benchmarks.workloads.lanes import Lanes
 from benchmarks.workloads.steps import Workload
@@ -31,8 +40,8 @@ def cases(report):
 
 
 def test_compaction_is_held_against_the_faster_baseline(report):
-    compaction.headline(report)
-    compaction.bandwidth(report)
+    compaction.run(report)
+    bandwidth.compare(report)
     (times, figures), (large_times, large_figures) = cases(report)
     topk = min(times["topk"], times["topk, preallocated"], times["topk, gather"])
     for mode in ("discard", "tail"):

@@ -79,6 +79,17 @@ def test_targets_are_judged_printed_and_saved(tmp_path, capsys):
     assert list(saved["skipped"]) == ["no_such_peer"]
 
 
+def test_a_small_run_marks_what_it_prints_and_saves(tmp_path, capsys):
+    report = Report("example", small=True)
+    report.timing("case", "ours", Timing((0.001,)))
+    report.figure("case", "gain", 9, "x", at_least(8))
+    runner.summarize([report])
+    output = capsys.readouterr().out
+    assert output.count("not a result") == 2 and "1 figure, no targets" in output
+    path = report.save(tmp_path)
+    assert path.name == "example.small.json" and "warning" in json.loads(path.read_text())
+
+
 def test_a_new_file_is_found_and_one_that_lacks_its_peer_is_skipped(tmp_path, monkeypatch, capsys):
     (tmp_path / "whole.py").write_text("def run(report): report.figure('case', 'gain', 2)")
     (tmp_path / "lacking.py").write_text("import no_such_peer.buffers")
@@ -96,6 +107,7 @@ def test_a_new_file_is_found_and_one_that_lacks_its_peer_is_skipped(tmp_path, mo
     [
         (["compactoin"], "Choose from"),
         (["--small", "--save"], "overwrite"),
+        (["nstep", "--small", "--save", f"{runner._HERE}/harness/../results/cpu"], "overwrite"),
         (["--device", "cuda:99"], "This machine has cpu"),
     ],
 )
