@@ -3,16 +3,17 @@
 - programs of one launch never read what another writes, atomics aside;
 - within a program, a barrier parts a load from a store to the same address;
 - offsets are int64;
-- no size that changes from call to call is a compile-time constant.
+- no size that changes from call to call is a compile-time constant, unless it is rounded to one
+  of a few powers of two.
 """
 
-from ..on_torch import fans
 from .evict import rank, settle
 from .fold import fold
 from .frames import assemble, share
 from .move import move
 from .sample import sample
 from .select import select
+from .tree import fans
 from .update import find, update
 from .windows import append
 from .write import write

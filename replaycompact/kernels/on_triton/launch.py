@@ -64,3 +64,11 @@ def hide(*numbers: int) -> tuple[int, ...]:
 @triton.jit
 def reveal(number: tl.tensor) -> tl.tensor:
     return (number - _HIGH) >> 1
+
+
+@triton.jit
+def divided(number: tl.tensor, divisor: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The int64 quotient and remainder of numbers below 2^32. A GPU divides 64 bits slowly."""
+    number, divisor = number.to(tl.uint32), divisor.to(tl.uint32)
+    quotient = number // divisor
+    return quotient.to(tl.int64), (number - quotient * divisor).to(tl.int64)
