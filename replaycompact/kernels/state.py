@@ -129,7 +129,7 @@ class State:
     def scratch(self, name: str, count: int, dtype: torch.dtype) -> Tensor:
         # One buffer for each power of two: a captured graph may hold the address of a smaller one.
         bits = (count - 1).bit_length()
-        return self.workspace._take(f"{name}{bits}", 1 << bits, dtype, self.device)
+        return self.workspace._take(f"{name}{bits}", 1 << bits, dtype, self.device, 0)
 
     @property
     def nbytes(self) -> int:

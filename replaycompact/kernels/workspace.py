@@ -27,12 +27,21 @@ class Workspace:
         """The bytes held now."""
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
-    def _take(self, name: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A flat tensor of at least `count` elements, holding whatever its last user left."""
+    def _take(
+        self,
+        name: str,
+        count: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        fill: int | None = None,
+    ) -> Tensor:
+        """A flat tensor of at least `count` elements: as its last user left it, or else `fill`."""
         buffer = self._buffers.get((name, device))
         if buffer is None or buffer.numel() < count:
             with torch.inference_mode(False):
                 buffer = torch.empty(count, dtype=dtype, device=device)
+            if fill is not None:
+                buffer.fill_(fill)
             self._buffers[name, device] = buffer
         return buffer
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 import triton
@@ -103,21 +104,38 @@ def use_history():
         history.reset(every)
 
 
+WIDE = {
+    "ptx": (r"ld\.global\.v(4\.b32|2\.b64)", r"st\.global\.v(4\.b32|2\.b64)"),
+    "amdgcn": ("global_load_dwordx4", "global_store_dwordx4"),
+}
+
+
+def lines_from(code, file):
+    """The instructions that a source file gave rise to, by the line table."""
+    number = re.search(rf'\.file\s+(\d+) .*[/"]{file}"', code)
+    stretches = re.split(r"\.loc\s+", code)[1:]
+    return "".join(part for part in stretches if number and part.split()[0] == number[1])
+
+
 def describe(kernel):
-    if "ptx" not in kernel.asm:
-        code = kernel.asm["amdgcn"]
+    form = "ptx" if "ptx" in kernel.asm else "amdgcn"
+    code = kernel.asm[form]
+    if form == "amdgcn":
         spilled = int(re.search(r"\.vgpr_spill_count:\s*(\d+)", code)[1])
-        wide = [len(re.findall(rf"global_{op}_dwordx4", code)) for op in ("load", "store")]
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(kernel.asm["cubin"])
             file.flush()
-            tool = triton.knobs.nvidia.cuobjdump.path
+            tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
             usage = subprocess.check_output([tool, "-res-usage", file.name], text=True)
         spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-        code = kernel.asm["ptx"]
-        wide = [len(re.findall(rf"{op}\.global\.v(?:4\.b32|2\.b64)", code)) for op in ("ld", "st")]
-    return {"name": kernel.name, "spilled": spilled, "wide_loads": wide[0], "wide_stores": wide[1]}
+    copies = lines_from(code, "rows.py")
+    return {
+        "name": kernel.name,
+        "spilled": spilled,
+        "wide": [len(re.findall(access, code)) for access in WIDE[form]],
+        "wide_in_rows": [len(re.findall(access, copies)) for access in WIDE[form]],
+    }
 
 
 def main():
@@ -145,8 +163,9 @@ def main():
     usual = len(built)
 
     # Only sizes change here, in the ways that Triton tells apart: 1, multiples of 16, the rest.
+    # A short lane's selection is compiled for its length, rounded up to a power of two.
     compact(1, 1001, 1)
-    compact(7, 2049, 333, evicted="discard")
+    compact(7, 513, 333, evicted="discard")
     compact(3, 3 * SHORT_LANE + 1, 1)
     use_store(33, 999_999, 1, steps=3)
     use_store(48, 900_000, 1001, steps=17)
@@ -157,6 +176,7 @@ def main():
     recompiled = [kernel.name for kernel in list(built.values())[usual:]]
 
     compact_odd_layouts()
+    compact(2, SHORT_LANE, 9, torch.int64)
     compact(1, SHORT_LANE + 16, 4096, torch.float64, lengths=[5000])
     by_buffer = rc.Proportional(normalize="buffer")
     use_store(4, 1000, 8, steps=2, retention=rc.KeepNewest(), priority=by_buffer)

@@ -27,12 +27,21 @@ def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
     built = report["kernels"]
     assert {kernel["name"] for kernel in built} == set(re.findall(r"@Kernel\ndef (\w+)", SOURCES))
     assert report["recompiled"] == []
-    # A tile of 32 states of 256 bytes, over the threads of four warps, 16 bytes at a time.
-    least = 32 * 256 // (4 * (64 if target == "gfx942" else 32)) // 16
-    for kernel in built[: report["usual"]]:
-        if kernel["name"] in ("_move", "_write", "_gather", "_keep", "_stack"):
-            assert min(kernel["wide_loads"], kernel["wide_stores"]) >= least, kernel
-        if kernel["name"] == "_compare":
-            assert kernel["wide_loads"] >= 2 * least, kernel
-        if kernel["name"] in ("_move", "_compare", "_keep", "_stack"):
-            assert kernel["spilled"] == 0
+    # A tile of 32 rows, over the threads of four warps, 16 bytes at a time.
+    threads = 4 * (64 if target == "gfx942" else 32)
+    state, action = (32 * size // threads // 16 for size in (256, 64))
+    usual = built[: report["usual"]]
+
+    def copies(name):
+        return [min(kernel["wide_in_rows"]) for kernel in usual if kernel["name"] == name]
+
+    # Each column counts: those that an exchange moves, those of a copy, and a store's whole rows.
+    assert copies("_move") == [2 * (state + action), state + action, state]
+    assert set(copies("_write")) == set(copies("_sample")) == {2 * state + action}
+    for kernel in usual:
+        name = kernel["name"]
+        if name in ("_keep", "_stack"):
+            assert min(kernel["wide"]) >= state, kernel
+        if name == "_compare":
+            assert kernel["wide"][0] >= 2 * state, kernel
+        assert kernel["spilled"] == 0, kernel

@@ -97,9 +97,9 @@ def test_a_warm_step_keeps_to_its_budget_compactions_included(backend, retention
     batch = buffer.sample(2)
     with watched(backend) as watch:
         buffer.sample(2, out=batch)
-        assert len(watch.launches) == 2
+        assert watch.launches == ["_sample"]
         buffer.update_priorities(batch.key, number)
-        assert len(watch.launches) == 2 + 3
+        assert watch.launches[1:] == ["_update", "_refresh"]
         buffer.add(*step, td_error=number)
     assert watch.launches[-2:] == ["_write", "_refresh"]
     assert watch.launches.count("_move") == (not isinstance(retention, rc.KeepNewest))

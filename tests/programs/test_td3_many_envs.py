@@ -87,7 +87,7 @@ def test_the_steady_loop_never_reads_and_our_part_never_allocates(triton, monkey
     with watched(triton) as watch:
         list(islice(steps, slots // 2))
     assert store.compactions >= before + 2
-    assert {"_shift", "_write", "_gather", "_move"} <= set(watch.launches)
+    assert {"_shift", "_write", "_sample", "_move"} <= set(watch.launches)
     assert watch.faults == []
 
 

@@ -12,7 +12,6 @@ EMPTY = tl.constexpr(state.EMPTY)
 NO_ERROR = tl.constexpr(state.NO_ERROR)
 TINY = tl.constexpr(state.TINY)
 HUGE = tl.constexpr(state.HUGE)
-MARGIN = tl.constexpr(state.MARGIN)
 
 SEED = tl.constexpr(state.SEED)
 SALT = tl.constexpr(state.SALT)

@@ -9,7 +9,7 @@ from .chance import random_word
 from .constants import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT
 from .header import Store, header
 from .launch import Kernel, cdiv, reveal
-from .tree import refresh
+from .tree import enqueue, refresh
 from .update import bucket_of
 
 _BLOCK = tl.constexpr(1024)
@@ -25,9 +25,9 @@ def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
 def settle(state: State) -> None:
     state.index.view(torch.int32)[: state.capacity].fill_(-1)
     grid = (cdiv(state.capacity, _BLOCK.value),)
-    _settle(grid, state.device, header(state), state.index.data_ptr(), state.ring, state.fans[0])
+    _settle(grid, state.device, header(state), state.index.data_ptr(), state.ring, state.fans)
     state.settled.copy_(state.counts)
-    refresh(state, advance=False)
+    refresh(state, updated=state.capacity)
 
 
 @Kernel
@@ -58,7 +58,7 @@ def _rank(
 
 
 @Kernel
-def _settle(s: Store, heads: tl.int64, RING: tl.constexpr, LEAF: tl.constexpr) -> None:
+def _settle(s: Store, heads: tl.int64, RING: tl.constexpr, FANS: tl.constexpr) -> None:
     envs = reveal(s.envs)
     capacity = envs * reveal(s.slots)
     position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
@@ -77,4 +77,5 @@ def _settle(s: Store, heads: tl.int64, RING: tl.constexpr, LEAF: tl.constexpr) -
     tl.store(s.keys + position, EMPTY, real & ~live)
     tl.store(s.errors + position, EMPTY, real & ~live)
     tl.store(s.masses + position, 0.0, real & ~live)
-    tl.store(s.dirty + position // LEAF, 1, real)
+    first = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK // FANS[0]) * FANS[0]
+    enqueue(s, first, first < capacity, FANS)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..state import State
-from .launch import hide
+from .launch import cdiv, hide
 
 
 class Store(NamedTuple):
-    """`State`, inside a kernel. The tree's three levels are the leaves, the middle and the top."""
+    """`State` inside a kernel, and the scratch that passes from one launch to the next."""
 
     envs: Any
     slots: Any
@@ -19,25 +19,39 @@ class Store(NamedTuple):
     sums: Any
     peaks: Any
     lows: Any
-    top: Any  # where the top level begins in the three above
-    dirty: Any
+    middle: Any  # where the tree's middle level begins in the three above
+    top: Any  # and its top level
     index: Any
     counts: Any
     lengths: Any
     settled: Any
-    taken: Any
     counters: Any
     law: Any
+    # The rest is int32, and all but `queue` is zero between calls.
+    taken: Any  # for each env, the rows that a write has stored and not yet counted
+    new_errors: Any  # for each row, the error that an update has not yet put in place
+    queued: Any  # for each bottom node, whether it is in `queue`
+    queue: Any  # for each top node, the bottom nodes beneath it whose leaves have changed
+    queue_lengths: Any
+    finished: Any  # the programs of a draw that have their rows
 
 
 def header(state: State) -> Store:
     if state.bound is None:
-        s = state
+        s, (_, middle, top) = state, state.levels
         # A ring has no index, and a kernel cannot take a null pointer.
         index = s.errors if s.ring else s.index.view(torch.int32)
-        envs, slots, top = hide(s.envs, s.slots, s.levels[1])
+        beneath = s.fans[1] * s.fans[2]
+        sizes = {
+            "new_errors": len(s.errors),
+            "queued": middle,
+            "queue": cdiv(middle, beneath) * beneath,
+            "queue_lengths": s.fans[3],
+            "finished": 1,
+        }
         state.bound = Store(
-            envs, slots, s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows, top, s.dirty,
-            index, s.counts, s.lengths, s.settled, s.taken, s.counters, s.law,
+            *hide(s.envs, s.slots), s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows,
+            *hide(middle, top), index, s.counts, s.lengths, s.settled, s.counters, s.law, s.taken,
+            *[s.workspace._take(n, size, torch.int32, s.device, 0) for n, size in sizes.items()],
         )  # fmt: skip
     return state.bound
