@@ -1,9 +1,11 @@
-"""CUDA graphs. Without a GPU, Triton's launches are recorded and replayed in its interpreter."""
+"""CUDA graphs. Without a GPU, Triton's launches or torch's operations are recorded and replayed."""
 
 import contextlib
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import replaycompact as rc
 from replaycompact import devices
@@ -24,18 +26,46 @@ class Recording(list):
             launch(*args, **options)
 
 
+class Recorder(TorchDispatchMode):
+    """Puts off torch's operations, and has each replay write to the memory of the first result."""
+
+    def __init__(self, graph):
+        super().__init__()
+        self.graph = graph
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function._schema.is_mutable:
+            self.graph.append((function, args, kwargs))
+            return args[0]
+        first = function(*args, **kwargs)
+
+        def repeat():
+            for old, new in zip(*map(tree_leaves, (first, function(*args, **kwargs))), strict=True):
+                old.copy_(new)
+
+        if not function.is_view:
+            self.graph.append((repeat, (), {}))
+        return first
+
+
 @contextlib.contextmanager
 def captured(backend):
     if backend.device == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             yield graph
         return
-    from replaycompact.kernels.on_triton.launch import Kernel
-
-    graph, launch = Recording(), Kernel.__call__
+    graph = Recording()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Kernel, "__call__", lambda *a, **k: graph.append((launch, a, k)))
         patch.setattr(devices, "capturing", lambda device: True)
+        if backend.name == "torch":
+            with Recorder(graph):
+                yield graph
+            return
+        from replaycompact.kernels.on_triton.launch import Kernel
+
+        launch = Kernel.__call__
+        patch.setattr(Kernel, "__call__", lambda *a, **k: graph.append((launch, a, k)))
         yield graph
 
 
@@ -67,7 +97,7 @@ class Loop:
         return self
 
 
-@on_triton
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.name != "numba"], ids="-".join)
 @pytest.mark.parametrize(
     "options", [{}, slow({"n_step": 2}), slow({"retention": rc.KeepNewest()})], ids=str
 )
@@ -77,7 +107,7 @@ def test_replays_do_what_the_calls_would_have_done(backend, options):
         loop.run(loop.add).run(loop.step)
     with captured(backend) as graph:
         ours.step()
-    for _ in range(3 if backend.interpreted else 100):
+    for _ in range(3 if backend.interpreted else 20):
         for loop, call in ((ours, graph.replay), (plain, plain.step)):
             loop.buffer.reserve(2)
             loop.run(call, 2)

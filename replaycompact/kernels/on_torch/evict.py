@@ -8,6 +8,7 @@ from torch import Tensor
 from ..state import BY_ERROR, EMPTY, MAGNITUDE, SALT, State
 from .chance import random_word, top_bits
 from .tree import refresh
+from .update import sorted_keys
 
 
 def by_lane(state: State, values: Tensor) -> Tensor:
@@ -49,5 +50,5 @@ def settle(state: State) -> None:
     by_lane(state, state.masses).masked_fill_(gone, 0)
     state.settled.copy_(state.counts)
     if not state.ring:
-        state.bound = state.keys.sort()
+        torch.sort(state.keys[:-1], out=(sorted_keys(state), state.index))
     refresh(state, None)

@@ -9,17 +9,23 @@ from ..state import DROPPED, EMPTY, INFINITY, MAGNITUDE, NONFINITE, State
 from .tree import mass_of, refresh
 
 
+def sorted_keys(state: State) -> Tensor:
+    """The keys as of the last `settle`, in order, whose positions are in `state.index`.
+
+    They stand in for the hash table, whose chains need a loop. A CUDA graph may hold a search of
+    them, so they stay at one address, and are searched even before there is anything to find.
+    """
+    return state.workspace._take("sorted keys", state.capacity, torch.int64, state.device)
+
+
 def find(state: State, keys: Tensor) -> Tensor:
     if state.ring:
         position = keys % state.capacity
     else:
         env, serial = keys % state.envs, keys // state.envs
         position = (state.lengths[env] - state.counts[env] + serial) * state.envs + env
-        if state.bound is not None:
-            # A sorted copy of the keys stands in for the hash table, whose chains need a loop.
-            known, places = state.bound
-            at = torch.searchsorted(known, keys).clamp(max=state.capacity)
-            position = torch.where(serial < state.settled[env], places[at], position)
+        at = torch.searchsorted(sorted_keys(state), keys).clamp(max=state.capacity - 1)
+        position = torch.where(serial < state.settled[env], state.index[at], position)
         position = position.clamp(0, state.capacity)
     return torch.where((state.keys[position] == keys) & (keys >= 0), position, -1)
 
