@@ -17,6 +17,13 @@ Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 _KEPT_FORMS = 8
 
 
+@contextmanager
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
+    # A new thread starts on GPU 0, and restoring its stream there would make a context on it.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
 class Streams:
     """For each GPU, the stream that the buffer's work is on, and one beside it for copies."""
 
@@ -26,7 +33,7 @@ class Streams:
 
     def home(self, device: torch.device) -> AbstractContextManager[Any]:
         # The buffer's lock orders launches only, so its kernels must all share one stream.
-        return torch.cuda.stream(self._home[device]) if device in self._home else nullcontext()
+        return _on(self._home[device]) if device in self._home else nullcontext()
 
     def side(self, device: torch.device) -> torch.cuda.Stream:
         if device not in self._side:
@@ -85,7 +92,7 @@ class Stage:
         for event in (self._filled, self._used):
             if event is not None:
                 side.wait_event(event)
-        with torch.cuda.stream(side):
+        with _on(side):
             far.copy_(near, non_blocking=True)
         # This thread waits, so that no stream of the caller's has to.
         side.record_event(torch.cuda.Event(blocking=True)).synchronize()
