@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import devices, nest
-from ..kernels import backend_name
+from ..kernels.choice import is_default
 from ..priority import LossAdjusted, Priority, Proportional, Uniform
 from ..retention import KeepNewest, KeepRandom, KeepTop, Retention
 from ..store.layout import Column, Field, Layout
@@ -60,7 +60,7 @@ def retention_from(entry: dict[str, Any]) -> Retention | str:
 
 def chosen_backend(backend: str, device: torch.device) -> str | None:
     """None for the device's own, so that another machine can pick its own too."""
-    return None if backend == backend_name(None, device) else backend
+    return None if is_default(backend, device) else backend
 
 
 def saved_device(origin: str, name: str, saved: str) -> torch.device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from .. import checks
-from ..kernels import BACKENDS, backend_name
+from ..kernels.choice import BACKENDS, backend_name
 from ..kernels.state import BETA, NONFINITE
 from ..store.layout import Layout
 from ..store.rows import RowStore

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Sequence
 from functools import cache
 from typing import Protocol, cast
@@ -11,13 +10,12 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from .choice import backend_name
 from .pool import Part, Pool, Stacks
 from .spans import Plan, Scores, Span
 from .state import Pending, State, Write
 from .windows import Stage, Step
 from .workspace import Workspace
-
-BACKENDS = ("triton", "numba", "torch")
 
 
 class Backend(Protocol):
@@ -78,34 +76,6 @@ class Backend(Protocol):
 
     def append(self, stage: Stage, step: Step) -> None:
         """Add a step to each lane's window, and mark the finished windows in `stage.order`."""
-
-
-@cache
-def backend_name(name: str | None, device: torch.device) -> str:
-    """The back end to use on `device`: `name` if it can serve there, else the device's own."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(
-            f"device is '{device}', but the kernels run on 'cpu' and 'cuda' only (they need raw "
-            "addresses and float64). Keep the rows on 'cpu'; a ReplayBuffer then serves batches "
-            f"with sample_device='{device}'."
-        )
-    has_triton = importlib.util.find_spec("triton") is not None
-    if name is None:
-        return "numba" if device.type == "cpu" else "triton" if has_triton else "torch"
-    if name not in BACKENDS:
-        raise ValueError(f"backend is {name!r}. Pass one of {BACKENDS}, or None to choose it.")
-    if name == "triton" and not has_triton:
-        raise ValueError("backend is 'triton', but Triton is not installed. Pass backend=None.")
-    serves = {"numba": "cpu", "torch": device.type}.get(name)
-    if serves is None:
-        interpreted = importlib.import_module("triton").knobs.runtime.interpret
-        serves = "cpu" if interpreted else "cuda"
-    if serves != device.type:
-        raise ValueError(
-            f"backend is {name!r}, which serves '{serves}' here, but the data is on '{device}'. "
-            "Pass backend=None to use the device's own."
-        )
-    return name
 
 
 @cache

@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 import replaycompact as rc
 from replaycompact import kernels
 from replaycompact.kernels import on_triton
+from replaycompact.kernels.on_triton import launch
 from replaycompact.kernels.on_triton.select import SHORT_LANE
 from replaycompact.kernels.pool import Part, Pool, Stacks
 from replaycompact.store import rows
@@ -154,6 +155,7 @@ def main():
         return defaultdict(lambda: relaunch)
 
     triton.JITFunction.run = build
+    launch.try_out(torch.device("cpu"))
     for mode in ("tail", "discard"):
         compact(32, 1024, 512, evicted=mode)
     compact(1, SHORT_LANE + 16, 4096)

@@ -10,6 +10,7 @@ import torch
 
 from ... import checks
 from ...frames.options import SharedFrames
+from ...kernels.choice import backend_name
 from ...priority import LossAdjusted, Proportional, Uniform
 from ...retention import KeepNewest, KeepRandom, KeepTop
 from ...store import memory
@@ -78,6 +79,8 @@ def shared(frames: Any, optimize_memory_usage: bool) -> Any:
 def storage_for(agent_device: torch.device, capacity: int, row_bytes: int) -> torch.device:
     """Where `storage_device="auto"` keeps the rows."""
     needed = capacity * (row_bytes + memory.BOOKKEEPING_BYTES)
-    if agent_device.type == "cuda" and needed < memory.free_bytes(agent_device) / 2:
+    fits = agent_device.type == "cuda" and needed < memory.free_bytes(agent_device) / 2
+    # Without Triton, a step on the GPU is hundreds of launches, and the host is faster.
+    if fits and backend_name(None, agent_device) == "triton":
         return agent_device
     return torch.device("cpu")

@@ -45,6 +45,19 @@ class Kernel:
                 compiled[(*grid, 1, 1)[:3]](*args)
 
 
+@Kernel
+def _nothing(UNUSED: tl.constexpr) -> None:
+    pass
+
+
+INTERPRETED = not isinstance(_nothing._jit, triton.JITFunction)
+
+
+def try_out(device: torch.device) -> None:
+    """Compile and launch an empty kernel, to raise whatever keeps Triton from doing so."""
+    _nothing((1,), device, 0)
+
+
 def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
