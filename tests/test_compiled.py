@@ -225,13 +225,13 @@ def test_a_compiled_compaction_takes_views_and_uses_its_workspace(compiler):
 def test_inductor_compacts_without_a_copy(compiler, monkeypatch):
     from replaycompact.compaction import compact
 
-    seen, spans = [], compact.distinct_spans
+    seen, checked = [], compact.checked
 
-    def spy(arrays, *shape):
+    def spy(arrays):
         seen.extend(array.data_ptr() for array in arrays.values())
-        return spans(arrays, *shape)
+        return checked(arrays)
 
-    monkeypatch.setattr(compact, "distinct_spans", spy)
+    monkeypatch.setattr(compact, "checked", spy)
     scores, rows = torch.randn(2, 10), torch.randn(10, 2, 4)
     compiled(lambda: rc.compact_([rows.transpose(0, 1)], scores, 4), compiler)()
     assert seen == [scores.data_ptr(), rows.data_ptr()]

@@ -17,20 +17,10 @@ from ..kernels.workspace import Workspace
 from ..operators import operator
 from ..versions import increment_versions
 from .slide import is_contiguous, slid_view, slide_
-from .targets import arrays_in, check_target, device_of, distinct_spans, map_arrays
+from .targets import checked
+from .trees import arrays_in, map_arrays
 
 Tensors = TypeVar("Tensors")
-
-# Whether each dtype of score is signed, and the bits of its infinity.
-_FORMATS = {
-    **{f"int{bits}": (True, 0) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (False, 0) for bits in (8, 16, 32, 64)},
-    "bool": (False, 0),
-    "float16": (True, 0x7C00),
-    "bfloat16": (True, 0x7F80),
-    "float32": (True, 0x7F800000),
-    "float64": (True, 0x7FF0000000000000),
-}
 
 
 def compact_(
@@ -74,7 +64,7 @@ def compact_(
         lengths=lengths,
         exchange=evicted == "tail",
         contiguous=contiguous,
-        workspace=Workspace() if workspace is None else workspace,
+        workspace=workspace,
         backend=backend,
     )
     return map_arrays(tensors, lambda array: kept_view(array, keep, contiguous), keep)
@@ -93,7 +83,7 @@ def compact_named_(
     lengths: Any,
     exchange: bool,
     contiguous: bool,
-    workspace: Workspace,
+    workspace: Workspace | None,
     backend: str | None,
 ) -> int:
     """`compact_`, with the caller's own names in its errors. Returns `keep` as an int."""
@@ -103,22 +93,19 @@ def compact_named_(
             raise TypeError("Compiled code cannot compact NumPy arrays in place. Pass tensors.")
         lengths = None if lengths is None else torch.as_tensor(lengths)
         names = "\n".join([name, named_keep[0], *arrays])
-        options = magnitude, lengths, exchange, contiguous, workspace._handle, backend
+        handle = None if workspace is None else workspace._handle
+        options = magnitude, lengths, exchange, contiguous, handle, backend
         _compact(names, [scores, *arrays.values()], named_keep[1], *options)
         return named_keep[1]
-    signed, infinity = score_format(name, scores)
-    (envs, slots), device = scores.shape[:2], device_of(scores)
+    envs, slots, device, form, places = checked({name: scores, **arrays})
     kernels = load_backend(backend, device)
     keep = checks.integer(*named_keep, 0, slots, ", the slots in a lane")
-    checks.integer(f"{name}.shape[1]", slots, 0, 2**31 - 1, ", or split the lane")
-    if not isinstance(workspace, Workspace):
+    if workspace is None:
+        workspace = Workspace._for_one_call()
+    elif not isinstance(workspace, Workspace):
         raise TypeError(f"workspace is {workspace!r}. Pass an rc.Workspace() or None.")
-    targets = {name: scores, **arrays}
-    for label, array in targets.items():
-        check_target(label, array, envs, slots, device)
-    spans = distinct_spans(targets, envs, slots)
-    for label, array in arrays.items():
-        if contiguous and not is_contiguous(array):
+    for label, array in arrays.items() if contiguous else ():
+        if not is_contiguous(array):
             raise ValueError(
                 f"contiguous is True, but {label} is a strided view. Pass contiguous=False; if "
                 "it is time-major, its first `keep` slots are contiguous already."
@@ -127,10 +114,12 @@ def compact_named_(
     if not (envs and 0 < keep < slots):
         return keep
 
-    ranking = Scores(spans[name], envs, slots, device, signed, infinity, magnitude)
-    both_ways = [label == name or (exchange and not contiguous) for label in spans]
-    increment_versions([t for t in targets.values() if isinstance(t, Tensor)])
-    kernels.move(kernels.select(ranking, keep, lengths, workspace), [*spans.values()], both_ways)
+    owners = [scores, *arrays.values()]
+    spans = [Span._make((*place, owners[number])) for number, place in places]
+    ranking = Scores(spans[0], envs, slots, device, *form, magnitude)
+    both_ways = [True] + [exchange and not contiguous] * (len(spans) - 1)
+    increment_versions([array for array in owners if isinstance(array, Tensor)])
+    kernels.move(kernels.select(ranking, keep, lengths, workspace), spans, both_ways)
     if contiguous:
         for array in {Span.of(a)[:5]: a for a in arrays.values() if a.nbytes}.values():
             slide_(array, keep, workspace)
@@ -152,29 +141,9 @@ def _compact(names: str, tensors: list[Tensor], keep: int, *options: Any) -> Non
         lengths=lengths,
         exchange=exchange,
         contiguous=contiguous,
-        workspace=Workspace() if handle is None else handles.owner(handle),
+        workspace=None if handle is None else handles.owner(handle),
         backend=backend,
     )
-
-
-def score_format(name: str, scores: Any) -> tuple[bool, int]:
-    if not isinstance(scores, Tensor | np.ndarray):
-        raise TypeError(
-            f"{name} is a {type(scores).__name__}. Pass a tensor or NumPy array: it is reordered "
-            "in place along with the rows."
-        )
-    if scores.ndim < 2 or scores.shape[2:] not in ((), (1,)):
-        raise ValueError(
-            f"{name} has shape {list(scores.shape)}. Pass one number for each row, as "
-            "[envs, slots]; for a single env, index every array with [None]."
-        )
-    found = _FORMATS.get(str(scores.dtype).removeprefix("torch."))
-    if found is None or (isinstance(scores, Tensor) and scores.is_neg()):
-        raise TypeError(
-            f"{name} has dtype {scores.dtype}. Pass plain integers or floats of 16 to 64 bits, "
-            "in the machine's byte order."
-        )
-    return found
 
 
 def _lengths(

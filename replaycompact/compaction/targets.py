@@ -1,68 +1,108 @@
-"""Finding the arrays to compact, and refusing those that cannot be changed in place."""
+"""Checking the arrays to compact, and refusing those that cannot be changed in place."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .. import checks
 from ..devices import CPU
 from ..kernels.spans import Array, Span
-from ..nest import is_tensordict
+
+# Whether each dtype of score is signed, and the bits of its infinity.
+_FORMATS = {
+    **{f"int{bits}": (True, 0) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (False, 0) for bits in (8, 16, 32, 64)},
+    "bool": (False, 0),
+    "float16": (True, 0x7C00),
+    "bfloat16": (True, 0x7F80),
+    "float32": (True, 0x7F800000),
+    "float64": (True, 0x7FF0000000000000),
+}
 
 
-def arrays_in(tree: Any, name: str) -> dict[str, Array]:
-    """Every array in a nested structure, under the expression that reaches it."""
-    if isinstance(tree, Tensor | np.ndarray):
-        return {name: tree}
-    if isinstance(tree, tuple | list):
-        items: Any = enumerate(tree)
-    elif is_tensordict(tree):
-        if not isinstance(tree, sys.modules["tensordict"].TensorDict):
-            raise TypeError(
-                f"{name} is a {type(tree).__name__}, which may hand out copies of its entries, so "
-                f"it cannot be changed in place. Compact and keep {name}.to_tensordict() instead."
-            )
-        items = tree.items()
-    elif isinstance(tree, Mapping):
-        items = tree.items()
-    else:
+class Targets(NamedTuple):
+    """What is known of arrays that have passed the checks. It keeps none of them alive."""
+
+    envs: int
+    slots: int
+    device: torch.device
+    score_format: tuple[bool, int]
+    # Each distinct piece of memory: the number of its first array, and its `Span` but the owner.
+    places: tuple[tuple[int, tuple[Any, ...]], ...]
+
+
+_passed: dict[tuple[Any, ...], Targets] = {}
+_REMEMBERED = 64
+
+
+def checked(arrays: Mapping[str, Array]) -> Targets:
+    """Check the arrays, of which the first is the scores, unless the very same have passed."""
+    try:
+        key = tuple([_signature(array) for array in arrays.values()])
+        if (targets := _passed.get(key)) is not None:
+            return targets
+    except (AttributeError, RuntimeError, TypeError):
+        return _check(arrays)  # one is not a dense array, and this says which
+    if len(_passed) >= _REMEMBERED:
+        _passed.clear()
+    _passed[key] = targets = _check(arrays)
+    return targets
+
+
+def _signature(a: Array) -> tuple[Any, ...]:
+    """All that the checks depend on."""
+    if isinstance(a, Tensor):
+        return a.data_ptr(), a.shape, a.stride(), a.dtype, a.device, a.requires_grad, a.is_neg()
+    address, read_only = a.__array_interface__["data"]
+    return type(a), address, a.shape, a.strides, a.dtype, read_only or not a.flags.writeable
+
+
+def _check(arrays: Mapping[str, Array]) -> Targets:
+    name, scores = next(iter(arrays.items()))
+    form = score_format(name, scores)
+    (envs, slots), device = scores.shape[:2], device_of(scores)
+    checks.integer(f"{name}.shape[1]", slots, 0, 2**31 - 1, ", or split the lane")
+    spans: dict[str, Span] = {}
+    firsts: dict[tuple[Any, ...], int] = {}
+    for number, (label, array) in enumerate(arrays.items()):
+        _check_target(label, array, envs, slots, device)
+        if array.nbytes and (span := Span.of(array))[:5] not in firsts:
+            spans[label], firsts[span[:5]] = span, number
+    _refuse_overlaps(spans, envs, slots)
+    return Targets(envs, slots, device, form, tuple([(n, place) for place, n in firsts.items()]))
+
+
+def score_format(name: str, scores: Any) -> tuple[bool, int]:
+    if not isinstance(scores, Tensor | np.ndarray):
         raise TypeError(
-            f"{name} is a {type(tree).__name__}. Pass torch tensors or NumPy arrays, alone or in "
-            "tuples, lists, dicts and TensorDicts."
+            f"{name} is a {type(scores).__name__}. Pass a tensor or NumPy array: it is reordered "
+            "in place along with the rows."
         )
-    found: dict[str, Array] = {}
-    for key, value in items:
-        found.update(arrays_in(value, f"{name}[{key!r}]"))
+    if scores.ndim < 2 or scores.shape[2:] not in ((), (1,)):
+        raise ValueError(
+            f"{name} has shape {list(scores.shape)}. Pass one number for each row, as "
+            "[envs, slots]; for a single env, index every array with [None]."
+        )
+    found = _FORMATS.get(str(scores.dtype).removeprefix("torch."))
+    if found is None or (isinstance(scores, Tensor) and scores.is_neg()):
+        raise TypeError(
+            f"{name} has dtype {scores.dtype}. Pass plain integers or floats of 16 to 64 bits, "
+            "in the machine's byte order."
+        )
     return found
-
-
-def map_arrays(tree: Any, change: Callable[[Any], Any], keep: int) -> Any:
-    """The same structure around changed arrays, which have `keep` slots."""
-    if isinstance(tree, Tensor | np.ndarray):
-        return change(tree)
-    if isinstance(tree, tuple | list):
-        values = [map_arrays(value, change, keep) for value in tree]
-        return getattr(type(tree), "_make", type(tree))(values)
-    entries = {key: map_arrays(value, change, keep) for key, value in tree.items()}
-    if not is_tensordict(tree):
-        return entries
-    shape = [keep if axis == 1 else size for axis, size in enumerate(tree.batch_size)]
-    names = tree.names if any(tree.names) else None
-    return type(tree)(entries, batch_size=shape, device=tree.device, names=names)
 
 
 def device_of(array: Array) -> torch.device:
     return array.device if isinstance(array, Tensor) else CPU
 
 
-def check_target(name: str, array: Array, envs: int, slots: int, device: torch.device) -> None:
+def _check_target(name: str, array: Array, envs: int, slots: int, device: torch.device) -> None:
     if isinstance(array, Tensor):
         if array.requires_grad:
             raise ValueError(
@@ -92,19 +132,8 @@ def check_target(name: str, array: Array, envs: int, slots: int, device: torch.d
         )
 
 
-def distinct_spans(arrays: Mapping[str, Array], envs: int, slots: int) -> dict[str, Span]:
-    """The memory to move, each piece once and under its first name. Overlaps are refused."""
-    spans, names = {}, {}
-    for name, array in arrays.items():
-        if array.nbytes and (span := Span.of(array))[:5] not in names:
-            spans[name], names[span[:5]] = span, name
-    _refuse_overlaps(tuple(names.items()), envs, slots)
-    return spans
-
-
-@lru_cache(maxsize=64)
-def _refuse_overlaps(places: tuple[tuple[Any, str], ...], envs: int, slots: int) -> None:
-    spans, extents = {name: Span._make((*place, None)) for place, name in places}, []
+def _refuse_overlaps(spans: Mapping[str, Span], envs: int, slots: int) -> None:
+    extents = []
     for name, span in spans.items():
         reach = span.run
         for stride, size in sorted((abs(s), n) for n, s in span.axes(envs, slots) if n > 1):

@@ -13,7 +13,8 @@ from torch import Tensor
 from .. import checks
 from ..compaction.compact import compact_named_
 from ..compaction.compactor import Five, InplacePERCompactor
-from ..compaction.targets import device_of, map_arrays
+from ..compaction.targets import device_of
+from ..compaction.trees import map_arrays
 from ..kernels.spans import Array
 from ..kernels.workspace import Workspace
 from ..store import inputs

@@ -22,6 +22,13 @@ class Workspace:
         # One that is made while tracing would be new at every call, which is as good as none.
         self._handle = None if torch.compiler.is_dynamo_compiling() else handles.issue(self)
 
+    @classmethod
+    def _for_one_call(cls) -> Workspace:
+        """One without a handle, which takes longer to issue than a warm call takes to check."""
+        workspace = cls.__new__(cls)
+        workspace._buffers, workspace._handle = {}, None
+        return workspace
+
     @property
     def nbytes(self) -> int:
         """The bytes held now."""

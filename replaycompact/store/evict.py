@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compaction.compact import score_format
+from ..compaction.targets import score_format
 from ..kernels import Backend
 from ..kernels.finish import finish
 from ..kernels.on_torch.compact import ordered

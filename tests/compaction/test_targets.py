@@ -1,8 +1,11 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 import replaycompact as rc
+from replaycompact.compaction import targets
 
 LONG = torch.zeros(2, 7)
 PACKED = torch.zeros(2, 6, 4)
@@ -58,3 +61,40 @@ def test_a_lazy_stack_is_refused_since_its_entries_are_copies():
     lanes = [tensordict.TensorDict({"obs": torch.zeros(6)}, [6]) for _ in range(2)]
     with pytest.raises(TypeError, match=r"LazyStackedTensorDict.*to_tensordict"):
         rc.compact_(tensordict.lazy_stack(lanes), torch.zeros(2, 6), 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows, array: rows.requires_grad_(), "requires grad"),
+        (lambda rows, array: rows.as_strided_((2, 6), (0, 1)), "overlaps itself"),
+        (lambda rows, array: rows.resize_(2, 5), r"has shape \[2, 5\]"),
+        (lambda rows, array: rows.set_(torch.from_numpy(array[:, :, 1])), "overlap in memory"),
+        (lambda rows, array: array.setflags(write=False), "read-only"),
+    ],
+    ids=["grad", "strides", "shape", "address", "read-only"],
+)
+def test_an_array_that_has_changed_since_it_passed_is_checked_again(change, message):
+    rows, array, scores = torch.zeros(2, 6), np.zeros((2, 6, 2), np.float32), torch.zeros(2, 6)
+    rc.compact_([rows, array], scores, 3)
+    change(rows, array)
+    with pytest.raises(ValueError, match=message):
+        rc.compact_([rows, array], scores, 3)
+
+
+def test_the_same_memory_under_another_dtype_is_ranked_by_that_dtype():
+    scores = torch.empty(1, 2, dtype=torch.int8)
+    for dtype, kept in [(torch.int8, 1), (torch.uint8, -1)]:
+        scores.copy_(torch.tensor([[1, -1]]))
+        rc.compact_([], scores.view(dtype), 1)
+        assert scores[0, 0] == kept
+
+
+def test_a_warm_call_does_not_check_again_and_keeps_no_array_alive(monkeypatch):
+    rows, scores = np.zeros((2, 6)), torch.zeros(2, 6)
+    rc.compact_(rows, scores, 3)
+    monkeypatch.delattr(targets, "_check")
+    rc.compact_(rows[:], scores.detach(), 2)
+    alive = [weakref.ref(rows), weakref.ref(scores)]
+    del rows, scores
+    assert [array() for array in alive] == [None, None]

@@ -1,7 +1,9 @@
 """One launch that moves the raw bytes of every field."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 import triton.language as tl
 
@@ -11,14 +13,23 @@ from .rows import ROWS, copy_rows, stripes_for
 
 
 def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
+    widest, fields = _describe(tuple([span[:5] for span in spans]), tuple(exchange))
+    tiles = cdiv(plan.envs * plan.most, ROWS)
+    pairs = plan.pairs, plan.counts, plan.envs, plan.pitch, plan.most
+    _move((tiles, stripes_for(tiles, widest)), plan.pairs.device, *pairs, *fields, ROWS)
+
+
+@lru_cache(maxsize=64)
+def _describe(
+    unowned: tuple[tuple[Any, ...], ...], exchange: tuple[bool, ...]
+) -> tuple[int, tuple[Any, ...]]:
+    """The bytes in the widest row, and the kernel's arguments for these spans."""
+    spans = [Span._make((*span, None)) for span in unowned]
     places = tuple([hide(*span[:3]) for span in spans])
     shapes = tuple([(s.row_bytes, s.alignment, e) for s, e in zip(spans, exchange, strict=True)])
     # Triton 3.6 can index no deeper tuple, and can pass none of these on but the whole.
     runs = tuple([(span.run, *chain(*span.inner)) for span in spans])
-    tiles = cdiv(plan.envs * plan.most, ROWS)
-    grid = tiles, stripes_for(tiles, max(shapes)[0])
-    pairs = plan.pairs, plan.counts, plan.envs, plan.pitch, plan.most
-    _move(grid, plan.pairs.device, *pairs, places, shapes, runs, ROWS)
+    return max(shapes)[0], (places, shapes, runs)
 
 
 @Kernel
