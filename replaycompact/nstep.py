@@ -18,6 +18,7 @@ class Folder:
     """Holds each lane's last `n - 1` steps, and writes a row once its return is known."""
 
     def __init__(self, store: RowStore, layout: Layout, n: int, gamma: float) -> None:
+        store.warm_up(layout, "fold")
         envs, device = store.envs, store.device
 
         def make(dtype: torch.dtype, *shape: int) -> Tensor:

@@ -73,3 +73,20 @@ def register_dataclass(cls: type, name: str) -> None:
     pytree.register_pytree_node(
         cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
     )
+
+
+def optimize_llvm(module: Any, machine: Any) -> None:
+    """Run LLVM's -O3 on a module. llvmlite 0.45, of Numba 0.62, replaced the interface to it."""
+    import llvmlite.binding as llvm
+
+    if hasattr(llvm, "create_pass_manager_builder"):
+        builder, passes = llvm.create_pass_manager_builder(), llvm.create_module_pass_manager()
+        builder.opt_level, builder.loop_vectorize, builder.inlining_threshold = 3, True, 275
+        machine.add_analysis_passes(passes)
+        builder.populate(passes)
+        passes.run(module)
+    else:
+        options = llvm.create_pipeline_tuning_options()
+        options.speed_level, options.loop_vectorization, options.slp_vectorization = 3, True, False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)

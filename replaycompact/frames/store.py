@@ -34,6 +34,7 @@ class FrameStore(RowStore):
     """Its rows hold cells. It is written through `share`, and serves whole stacks."""
 
     layout: SharedLayout | None
+    extra_kernels = ("share",)
 
     def __init__(self, *arguments: Any, frames: SharedFrames, n_step: int) -> None:
         if not isinstance(frames, SharedFrames):

@@ -32,6 +32,7 @@ class Cutter:
     """Holds each lane's unfinished window, and hands it to the store once it is finished."""
 
     def __init__(self, store: RowStore, layout: Layout, settings: Settings) -> None:
+        store.warm_up(layout, "append")
         envs, (length, overlap, gamma, self.eta, _) = store.envs, settings
 
         def make(dtype: torch.dtype, *shape: int) -> Tensor:

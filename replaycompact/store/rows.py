@@ -14,6 +14,7 @@ from ..kernels.finish import finish
 from ..kernels.on_torch.chance import random_word
 from ..kernels.on_torch.evict import by_lane
 from ..kernels.state import BETA, MAGNITUDE, SALT, SEED, State
+from ..kernels.warm import warm_up
 from ..priority import Priority
 from ..retention import KeepNewest, Retention
 from . import inputs, memory
@@ -25,6 +26,7 @@ class RowStore(Lanes):
     """Rows of any named fields, in one lane for each env. Safe to call from several threads."""
 
     when_stored = "masked steps store none, and with n_step > 1 a row waits for its later steps"
+    extra_kernels: tuple[str, ...] = ()  # that a subclass calls
 
     def __init__(
         self,
@@ -91,8 +93,13 @@ class RowStore(Lanes):
 
     def define(self, layout: Layout) -> None:
         memory.require(self.state.capacity, layout.row_bytes, self.device)
+        self.warm_up(layout)
         self.state.add_rows(layout.places, layout.row_bytes)
         self.layout = layout
+
+    def warm_up(self, layout: Layout, *extras: str) -> None:
+        """Compile what these rows will need. A stage in front names the kernels that it adds."""
+        warm_up(self.backend, self.state, layout.row_bytes, (*self.extra_kernels, *extras))
 
     def set_beta(self, beta: float) -> None:
         beta = checks.real("beta", beta, 0, 1)

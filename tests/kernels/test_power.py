@@ -1,15 +1,29 @@
+from __future__ import annotations
+
+import ctypes
 import math
 
 import numpy as np
 import pytest
-from numba import njit
 
+from replaycompact.kernels.on_numba import native
+from replaycompact.kernels.on_numba.machine import at
 from replaycompact.kernels.on_numba.power import power
+from replaycompact.kernels.on_numba.translate import translate
 
 
-@njit
+def raise_each(bases: int, exponents: int, out: int, count: int) -> None:
+    for i in range(count):
+        at(out, np.float64)[i] = power(at(bases, np.float64)[i], at(exponents, np.float64)[i])
+
+
 def powers(bases, exponents):
-    return np.array([power(bases[i], exponents[i]) for i in range(len(bases))])
+    # Not a `Bundle`, whose cache does not watch this file.
+    kernels, out = {"raise_each": raise_each}, np.empty_like(bases)
+    address = native.load(native.assemble(translate(kernels), kernels), kernels)["raise_each"]
+    run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(address)
+    run(bases.ctypes.data, exponents.ctypes.data, out.ctypes.data, len(out))
+    return out
 
 
 def test_agrees_with_the_c_library():

@@ -3,6 +3,7 @@
 from .evict import rank, settle
 from .fold import fold
 from .frames import assemble, share
+from .history import shift
 from .move import move
 from .sample import sample
 from .select import select
@@ -23,6 +24,7 @@ __all__ = [
     "select",
     "settle",
     "share",
+    "shift",
     "update",
     "write",
 ]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..state import GOLDEN, MIX_A, MIX_B, SHUFFLE_ROUNDS
-from .machine import Pointer, bit_length, helper
+from .machine import Pointer, bit_length
+from .translate import helper
 
 
 @helper

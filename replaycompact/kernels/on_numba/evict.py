@@ -6,10 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
+from .bundles import ROWS
 from .chance import random_word
 from .header import header, unpack
-from .machine import at, kernel, on_stack, prefetch, words
-from .threads import Parallel
+from .machine import at, on_stack, prefetch, words
+from .threads import parallel
 from .tree import FAN, recompute
 from .update import bucket_of
 
@@ -26,11 +27,11 @@ def settle(state: State) -> None:
     h, nodes = header(state), -(-state.capacity // FAN)
     _clear(nodes, 20 * state.capacity, [h])
     if not state.ring:
-        _index(h)
-    _close(h, nodes)
+        _index.run(h)
+    _close.run(h, nodes)
 
 
-@Parallel
+@parallel(ROWS)
 def _rank(first: int, last: int, job: int) -> None:
     h, by, given, recent, ranks = words(job, 5)
     s = unpack(h)
@@ -52,7 +53,7 @@ def _rank(first: int, last: int, job: int) -> None:
                 at(ranks, np.int64)[cell] = score << 32 | max(2**32 - 1 - age, 0)
 
 
-@Parallel
+@parallel(ROWS)
 def _clear(first: int, last: int, job: int) -> None:
     """Empty the dead rows under these lowest nodes, and as much of the index, and sum them."""
     s = unpack(at(job, np.int64)[0])
@@ -72,7 +73,7 @@ def _clear(first: int, last: int, job: int) -> None:
         recompute(s, 0, node)
 
 
-@kernel
+@ROWS.kernel
 def _index(h: int) -> None:
     s = unpack(h)
     keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
@@ -87,7 +88,7 @@ def _index(h: int) -> None:
                 links[start + i], heads[buckets[i]] = heads[buckets[i]], start + i
 
 
-@kernel
+@ROWS.kernel
 def _close(h: int, nodes: int) -> None:
     s = unpack(h)
     for env in range(s.envs):

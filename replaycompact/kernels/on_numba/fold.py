@@ -8,8 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from ..state import NO_ERROR, Pending, Write
-from .machine import Pointer, address_of, at, copy_bytes, helper, on_stack, words
-from .threads import Parallel
+from .bundles import NSTEP
+from .machine import Pointer, address_of, at, copy_bytes, on_stack, words
+from .threads import parallel
+from .translate import helper
 
 _BLOCK = 256
 
@@ -54,7 +56,7 @@ def _hold(column: tuple[int, ...], start: int, count: int, cells: Pointer) -> No
         i = end
 
 
-@Parallel
+@parallel(NSTEP)
 def _fold(first: int, last: int, job: int) -> None:
     h = words(job, 9)
     n, rewards, errors = h[0], at(h[1], np.float32), at(h[2], np.int32)

@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..pool import GUESSES, Part, Pool, Stacks
+from .bundles import FRAMES
 from .machine import (
     Pointer,
     _transfer,
@@ -21,12 +22,12 @@ from .machine import (
     at,
     copy_bytes,
     fence,
-    helper,
     prefetch_bytes,
     stream_bytes,
     words,
 )
-from .threads import Parallel
+from .threads import parallel
+from .translate import helper
 
 _LARGE = 1 << 23  # bytes of a batch, beyond which it would only flush the cache
 _WIDE = 16  # bytes that move at once, of which a short run's successor overwrites the excess
@@ -127,7 +128,7 @@ def _weave(to: int, frames: int, pitch: int, cells: Pointer, shape: tuple[int, i
             copy_bytes(to + (i * stack + j) * run, frames + cells[j] * pitch + i * run, run)
 
 
-@Parallel
+@parallel(FRAMES)
 def _share(first: int, last: int, job: int) -> None:
     workers, envs, lane_cells, stack, pitch, parts, planes, each = words(job, 8)
     frames, free, rooms, latests, table, scratch, mask = words(job + 8 * 8, 7)
@@ -172,7 +173,7 @@ def _share(first: int, last: int, job: int) -> None:
             cells[1 + stack + i] = latest[i] = cell
 
 
-@Parallel
+@parallel(FRAMES)
 def _assemble(first: int, last: int, job: int) -> None:
     frames, pitch, size, run, stack, table, count, sides, streams = words(job, 9)
     outs = at(job + 8 * 9, np.int64)

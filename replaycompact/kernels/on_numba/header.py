@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from ..state import State
-from .machine import Pointer, at, helper
+from .machine import Pointer, at
+from .translate import helper
 
 
 class Store(NamedTuple):

@@ -11,8 +11,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .machine import address_of, at, copy_bytes, helper, words
-from .threads import Parallel
+from .bundles import HISTORY
+from .machine import address_of, at, copy_bytes, words
+from .threads import parallel
+from .translate import helper
 
 _RUN = 8192  # bytes that slide at once, and are still in the first cache for the new frames
 
@@ -50,7 +52,7 @@ def _copy_rows(to: int, step: int, source: int, stride: int, count: int, size: i
         copy_bytes(to + i * step, source + i * stride, size)
 
 
-@Parallel
+@parallel(HISTORY)
 def _shift(begin: int, end: int, job: int) -> None:
     frames, lengths_at, mask, data, stride, length, size = words(job, 7)
     lengths, block = at(lengths_at, np.int64), length * size

@@ -12,8 +12,9 @@ import torch
 
 from ..spans import Scores
 from ..workspace import Workspace
+from .bundles import COMPACTION
 from .chance import random_word
-from .machine import Pointer, at, bit_length, helper, on_stack, words
+from .machine import Pointer, at, bit_length, on_stack, words
 from .scores import (
     BINS,
     DIGIT,
@@ -26,7 +27,8 @@ from .scores import (
     read,
     threshold_of,
 )
-from .threads import Parallel
+from .threads import parallel
+from .translate import helper
 from .vectors import bit_count, compare_64, lowest_bit
 
 _BLOCK = 2048  # scores read at once, and the most that are sampled
@@ -79,7 +81,7 @@ def _shift(span: np.uint64) -> np.uint64:
     return np.uint64(max(bit_length(span) - DIGIT, 0))
 
 
-@Parallel
+@parallel(COMPACTION)
 def _bracket(first: int, last: int, job: int) -> None:
     form, keep, counts = words(job, 5), at(job, np.int64)[8], at(job, np.int64)[11]
     sample, spare = on_stack(_ROOM, np.uint64), on_stack(_ROOM, np.uint64)
@@ -102,7 +104,7 @@ def _bracket(first: int, last: int, job: int) -> None:
             lane[_LOW], lane[_SPAN] = low, high - low
 
 
-@Parallel
+@parallel(COMPACTION)
 def _scan(first: int, last: int, job: int) -> None:
     """One pass over these chunks. With `parts` negated, it is the last, which lists the moves."""
     form, block = words(job, 5), on_stack(_ROOM, np.uint64)
@@ -145,7 +147,7 @@ def _scan(first: int, last: int, job: int) -> None:
         head[_ABOVE], head[_INSIDE] = above, inside
 
 
-@Parallel
+@parallel(COMPACTION)
 def _narrow(first: int, last: int, job: int) -> None:
     """Shrink each lane's bracket by what the last pass found."""
     keep, _, _, counts, _, _, parts = words(job + 8 * 8, 7)

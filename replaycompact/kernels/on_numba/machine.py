@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-Pointer = Any  # indexed like an array, with no bounds and no negative indices
+from .translate import helper
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
-helper = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+Pointer = Any  # indexed like an array, with no bounds and no negative indices
 
 _BYTES = ir.IntType(8).as_pointer()
 _I32 = ir.IntType(32)
@@ -27,6 +26,24 @@ def at(_: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, dtype), build
+
+
+@intrinsic
+def as_float(_: Any, bits: Any) -> Any:
+    """The float32 or float64 with the bits of this int32 or int64."""
+    return _bit_cast(bits, {32: types.float32, 64: types.float64}[bits.bitwidth])
+
+
+@intrinsic
+def as_bits(_: Any, value: Any) -> Any:
+    return _bit_cast(types.float64, types.int64)
+
+
+def _bit_cast(source: Any, result: Any) -> Any:
+    def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(source), build
 
 
 @intrinsic(prefer_literal=True)

@@ -7,21 +7,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..spans import Plan, Span
+from .bundles import COMPACTION
 from .machine import (
     Pointer,
     at,
     copy_bytes,
     exchange_bytes,
     fence,
-    helper,
-    kernel,
     on_stack,
     prefetch_bytes,
     prefetch_edges,
     stream_bytes,
     words,
 )
-from .threads import Parallel
+from .threads import parallel
+from .translate import helper, subroutine
 
 _AHEAD = 2048  # bytes of rows that are fetched before their turn
 _SLICES = 1024  # to a lane: threads share these out, so one long lane splits as well as many
@@ -55,7 +55,7 @@ def _move_dense(lane: int, run: int, how: int, holes: Pointer, movers: Pointer, 
             copy_bytes(lane + holes[i] * run, lane + movers[i] * run, run)
 
 
-@kernel
+@subroutine
 def _move_runs(
     lane: int, stride: int, run: int, how: int, holes: Pointer, movers: Pointer, count: int
 ) -> None:
@@ -88,7 +88,7 @@ def _move_runs(
             exchange_bytes(hole, mover, run)
 
 
-@Parallel
+@parallel(COMPACTION)
 def _move(first: int, last: int, job: int) -> None:
     pairs, counts, pitch, fields = words(job, 4)
     for env in range(first // _SLICES, (last + _SLICES - 1) // _SLICES):
@@ -116,7 +116,7 @@ def _move(first: int, last: int, job: int) -> None:
     fence()
 
 
-@Parallel
+@parallel(COMPACTION)
 def _move_across(first: int, last: int, job: int) -> None:
     """For time-major arrays, where neighbouring lanes share cache lines and pages."""
     envs, pairs, counts, pitch, fields = words(job, 5)
@@ -132,7 +132,7 @@ def _move_across(first: int, last: int, job: int) -> None:
         for start in range(begin, end, stretch):
             count = np.int64(0)
             for env in lanes:
-                for i in range(start, min(start + stretch, end, sizes[env])):
+                for i in range(start, min(min(start + stretch, end), sizes[env])):
                     holes[count] = slots[2 * env * pitch + i] * envs + env
                     movers[count] = slots[(2 * env + 1) * pitch + i] * envs + env
                     count += 1

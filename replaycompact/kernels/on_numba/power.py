@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from .machine import helper
+from .machine import as_bits, as_float
+from .translate import helper
 
 _LN2 = math.log(2)
 _ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
@@ -20,14 +21,14 @@ _EXP = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
 @helper
 def power(base: float, exponent: float) -> float:
     """base^exponent, for both >= 0, to 1e-13 or so. Results are clamped to e^±100."""
-    bits = np.float64(base).view(np.int64)
+    bits = as_bits(base)
     twos = (bits - _ROOT_HALF) >> 52
-    mantissa = np.int64(bits - (twos << 52)).view(np.float64)
+    mantissa = as_float(bits - (twos << 52))
     z = (mantissa - 1) / (mantissa + 1)
     series = 0.0
     for term in _LOG:
         series = series * (z * z) + term
-    log = (np.int64(twos + _ROUND_BITS).view(np.float64) - _ROUND) * _LN2 + series * z
+    log = (as_float(twos + _ROUND_BITS) - _ROUND) * _LN2 + series * z
     scaled = min(max(exponent * (log if base > 0 else -1e300), -100.0), 100.0)
 
     rounded = scaled * (1 / _LN2) + _ROUND
@@ -35,4 +36,4 @@ def power(base: float, exponent: float) -> float:
     series = 0.0
     for term in _EXP:
         series = series * rest + term
-    return series * np.int64((np.float64(rounded).view(np.int64) + 1023) << 52).view(np.float64)
+    return series * as_float((as_bits(rounded) + 1023) << 52)

@@ -8,21 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from ..state import BETA, DRAWS, MARGIN, SEED, SHUFFLE_ROUNDS, State
+from .bundles import ROWS
 from .chance import random_word, shuffled
 from .header import header, unpack
-from .machine import (
-    Pointer,
-    at,
-    copy_bytes,
-    helper,
-    kernel,
-    on_stack,
-    prefetch,
-    prefetch_bytes,
-    words,
-)
+from .machine import Pointer, as_float, at, copy_bytes, on_stack, prefetch, prefetch_bytes, words
 from .power import power
-from .threads import Parallel
+from .threads import parallel
+from .translate import helper
 from .tree import FAN, low_of
 from .vectors import sum_of_16, sums_of_fours
 
@@ -35,7 +27,7 @@ def sample(
     h, size, weights = header(state), key.shape[0], weight.data_ptr()
     job = [h, size, weights, key.data_ptr(), *[column.data_ptr() for column in columns]]
     _draw(size, size * (state.row_bytes + 512), job)
-    _weigh(h, weights, size, beta)
+    _weigh.run(h, weights, size, beta)
 
 
 @helper
@@ -60,7 +52,7 @@ def _descend(m: Pointer, target: float) -> tuple[int, float]:
     return i + child, target
 
 
-@Parallel
+@parallel(ROWS)
 def _draw(first: int, last: int, job: int) -> None:
     """Fill these rows of the batch, with their masses where the weights will be."""
     h, size, weights, keys = words(job, 4)
@@ -108,7 +100,7 @@ def _draw(first: int, last: int, job: int) -> None:
                 copy_bytes(outs[column] + (start + i) * width, row + s.columns[2 * column], width)
 
 
-@kernel
+@ROWS.kernel
 def _weigh(h: int, out: int, size: int, beta: float) -> None:
     s, weights = unpack(h), at(out, np.float32)
     beta = s.law[BETA] if beta < 0 else beta
@@ -118,7 +110,7 @@ def _weigh(h: int, out: int, size: int, beta: float) -> None:
         bits = at(out, np.int32)[0]
         for i in range(size):
             bits = min(bits, at(out, np.int32)[i])
-    low = np.float64(np.int32(bits).view(np.float32))
+    low = np.float64(as_float(np.int32(bits)))
     for i in range(size):
         weights[i] = power(min(low / weights[i], 1.0), beta)
     s.counters[DRAWS] += 1

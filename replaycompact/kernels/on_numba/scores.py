@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..state import INFINITY, MAGNITUDE
-from .machine import Pointer, at, bit_length, helper, kernel
+from .machine import Pointer, at, bit_length
+from .translate import helper, subroutine
 from .vectors import bit_count, compare_64, lowest_bit
 
 Form = tuple[int, int, int, int, int]  # stride, size, signed, infinity, magnitude
@@ -26,7 +27,7 @@ def _widen(address: int, stride: int, size: int, dtype: type, count: int, out: P
             out[i] = at(address + i * stride, dtype)[0]
 
 
-@kernel
+@subroutine
 def load(address: int, form: Form, count: int, out: Pointer) -> None:
     """Read `count` scores as unsigned integers of the same order."""
     stride, size, _, infinity, magnitude = form
@@ -53,7 +54,7 @@ def read(address: int, stride: int, size: int, count: int, out: Pointer) -> None
         _widen(address, stride, 1, np.uint8, count, out)
 
 
-@kernel
+@subroutine
 def order(form: Form, count: int, out: Pointer) -> None:
     _, size, signed, infinity, magnitude = form
     half = np.uint64(1) << np.uint64(8 * size - 1)
@@ -80,7 +81,7 @@ def pick(bins: Pointer, top: int, need: int) -> tuple[int, int]:
     return top, need
 
 
-@kernel
+@subroutine
 def threshold_of(
     values: Pointer, count: int, need: int, spare: Pointer, bins: Pointer
 ) -> tuple[np.uint64, int]:
@@ -112,7 +113,7 @@ def first_bits(count: int) -> int:
     return -1 if count >= 64 else (1 << count) - 1
 
 
-@kernel
+@subroutine
 def list_moves(
     values: Pointer,
     start: int,

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ..spans import Plan, Scores
 from ..workspace import Workspace
+from .bundles import COMPACTION
 from .long_lanes import select_long
 from .machine import address_of, at, on_stack, words
 from .scores import BINS, SPARE, list_moves, load, threshold_of
-from .threads import Parallel
+from .threads import parallel
 
 _SHORT = 8192
 _ROOM = _SHORT + SPARE
@@ -28,7 +29,7 @@ def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspa
     return plan
 
 
-@Parallel
+@parallel(COMPACTION)
 def _select(first: int, last: int, job: int) -> None:
     form = words(job, 5)
     scores, env_stride, slots, keep, lengths, pairs, counts, pitch = words(job + 8 * 5, 8)

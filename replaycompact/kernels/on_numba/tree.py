@@ -6,8 +6,9 @@ import numpy as np
 
 from ..state import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY
 from .header import Store, unpack
-from .machine import at, helper, kernel, prefetch
+from .machine import as_float, at, prefetch
 from .power import power
+from .translate import helper, subroutine
 from .vectors import max_of_16, min_of_16, sum_of_16
 
 FAN = 16
@@ -27,7 +28,7 @@ def law_of(s: Store) -> tuple[float, float, float]:
 @helper
 def mass_of(law: tuple[float, float, float], bits: int) -> np.float32:
     alpha, eps, floor = law
-    error = np.float64(np.int32(bits & MAGNITUDE).view(np.float32))
+    error = np.float64(as_float(np.int32(bits & MAGNITUDE)))
     return np.float32(min(max(power(max(error, floor) + eps, alpha), TINY), HUGE))
 
 
@@ -68,7 +69,7 @@ def recompute(s: Store, level: int, node: int) -> None:
         at(s.lows, np.int32)[here] = low_of(lows)
 
 
-@kernel
+@subroutine
 def refresh(h: int, queued: int) -> None:
     """Recompute the queued nodes and their ancestors, each once, from its children."""
     s = unpack(h)

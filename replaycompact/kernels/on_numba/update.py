@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, State
+from .bundles import ROWS
 from .header import Store, header, unpack
-from .machine import at, helper, kernel, prefetch, words
-from .threads import Parallel
+from .machine import at, prefetch, words
+from .threads import parallel
+from .translate import helper
 from .tree import law_of, mass_of, refresh, touch
 
 _BLOCK = 128
@@ -27,7 +29,7 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
     positions = state.scratch("found", 3 * size, torch.int32).data_ptr()
     masses = positions + 8 * size
     _look_up(size, size * _WORK, [h, keys.data_ptr(), positions, given, masses])
-    _apply(h, positions, given, masses, size)
+    _apply.run(h, positions, given, masses, size)
 
 
 @helper
@@ -82,7 +84,7 @@ def _find(s: Store, wanted: int, size: int, out: int) -> None:
         positions[i] = position
 
 
-@Parallel
+@parallel(ROWS)
 def _look_up(first: int, last: int, job: int) -> None:
     """Find the keys' rows, and the masses of their new errors if there are any."""
     h, keys, positions, errors, masses = words(job, 5)
@@ -97,7 +99,7 @@ def _look_up(first: int, last: int, job: int) -> None:
             at(masses, np.float32)[i] = mass_of(law, at(errors, np.int32)[i])
 
 
-@kernel
+@ROWS.kernel
 def _apply(h: int, found: int, given: int, masses: int, size: int) -> None:
     s, positions = unpack(h), at(found, np.int64)
     new, errors = at(given, np.int32), at(s.errors, np.int32)

@@ -7,8 +7,10 @@ import struct
 import numpy as np
 
 from ..windows import Stage, Step
-from .machine import address_of, at, copy_bytes, helper, words
-from .threads import Parallel
+from .bundles import WINDOWS
+from .machine import address_of, at, copy_bytes, words
+from .threads import parallel
+from .translate import helper
 
 
 def append(s: Stage, step: Step) -> None:
@@ -50,7 +52,7 @@ def _zero(address: int, size: int) -> None:
         target[i] = 0
 
 
-@Parallel
+@parallel(WINDOWS)
 def _append(first: int, last: int, job: int) -> None:
     windows, states, sides, fills, starts, breaks, discounts, orders = words(job, 8)
     length, overlap, pitch, ring, state_bytes, cut_at, start_at, gamma = words(job + 8 * 8, 8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +18,11 @@ from ..state import (
     State,
     Write,
 )
+from .bundles import ROWS
 from .header import Store, header, unpack
-from .machine import Pointer, address_of, at, copy_bytes, helper, kernel, on_stack, words
-from .threads import Parallel
+from .machine import Pointer, address_of, at, copy_bytes, on_stack, words
+from .threads import parallel
+from .translate import helper
 from .tree import law_of, mass_of, peak_of, refresh, touch
 
 Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
@@ -35,7 +38,7 @@ def write(state: State, write: Write) -> None:
         job += (source.data_ptr(), *write.strides(source))
     count = state.envs * steps
     _copy(count, count * state.row_bytes, job)
-    _commit(h, address, itemsize, steps, address_of(write.errors), address_of(write.peaks))
+    _commit.run(h, address, itemsize, steps, address_of(write.errors), address_of(write.peaks))
 
 
 @lru_cache
@@ -64,16 +67,16 @@ def _wanted(orders: Orders, start: int, stop: int, numbers: Pointer, places: Poi
 
 
 @helper
-def _env_of(number: int, steps: int) -> np.int64:
+def _env_of(number: int, steps: int) -> Any:
     return np.int64(number if steps == 1 else np.uint32(number) // np.uint32(steps))
 
 
 @helper
-def _slot(s: Store, env: np.int64, place: int) -> int:
+def _slot(s: Store, env: int, place: int) -> int:
     return (s.counts[env] + place) % s.slots if s.ring else s.lengths[env] + place
 
 
-@Parallel
+@parallel(ROWS)
 def _copy(first: int, last: int, job: int) -> None:
     orders = words(job, 3)
     h, gate, value = words(job + 8 * 3, 3)
@@ -95,7 +98,7 @@ def _copy(first: int, last: int, job: int) -> None:
                     copy_bytes(to, source, s.columns[2 * column + 1])
 
 
-@kernel
+@ROWS.kernel
 def _commit(h: int, order: int, itemsize: int, steps: int, errors: int, peaks: int) -> None:
     """Give the copied rows their keys and masses, and advance the lanes."""
     s, orders = unpack(h), (order, itemsize, steps)

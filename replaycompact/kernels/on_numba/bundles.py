@@ -1,0 +1,86 @@
+"""Kernels that are needed together, and so are compiled, cached and loaded together."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from numba.core.compiler_lock import global_compiler_lock
+
+from ..warm import announce
+from . import cache, native
+from .fingerprint import fingerprint
+from .translate import argument_kinds, translate
+
+_C_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double}
+
+
+class Bundle:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.functions: dict[str, Callable[..., None]] = {}
+        self.addresses: dict[str, int] = {}  # empty until it is loaded
+
+    def kernel(self, function: Callable[..., None]) -> Kernel:
+        """Decorates a function of ints and floats that Python calls. It runs without the GIL."""
+        name = f"{function.__module__}.{function.__name__}"
+        self.functions[name] = function
+        return Kernel(self, name)
+
+
+class Kernel:
+    def __init__(self, bundle: Bundle, name: str) -> None:
+        self._bundle, self._name = bundle, name
+
+    @cached_property
+    def address(self) -> int:
+        load(self._bundle)
+        return self._bundle.addresses[self._name]
+
+    @cached_property
+    def run(self) -> Callable[..., None]:
+        kinds = argument_kinds(self._bundle.functions[self._name])
+        return ctypes.CFUNCTYPE(None, *[_C_TYPES[kind] for kind in kinds])(self.address)
+
+
+ROWS = Bundle("rows")  # what every store does
+COMPACTION = Bundle("compaction")
+NSTEP = Bundle("nstep")
+FRAMES = Bundle("frames")
+WINDOWS = Bundle("windows")
+HISTORY = Bundle("history")
+ALL = ROWS, COMPACTION, NSTEP, FRAMES, WINDOWS, HISTORY
+
+
+def load(*bundles: Bundle) -> None:
+    """Make these ready to run: from the cache, or else by compiling them, which it announces."""
+    if all(bundle.addresses for bundle in bundles):
+        return
+    with global_compiler_lock, _no_garbage_collection():
+        key = fingerprint()
+        cached = {each: cache.find(each.name, key) for each in bundles if not each.addresses}
+        if None in cached.values():
+            announce("CPU")
+        for bundle, found in cached.items():
+            if found is not None:
+                _, code = found
+            else:
+                code = native.assemble(translate(bundle.functions), bundle.functions)
+                cache.write(bundle.name, key, code)
+            bundle.addresses = native.load(code, bundle.functions)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Numba makes so many objects that the collector would go through torch's many times."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

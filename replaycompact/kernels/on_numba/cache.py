@@ -1,0 +1,89 @@
+"""Machine code on disk, in files that are named by everything that went into them.
+
+A file is only ever replaced whole, by one with the same meaning, so processes need no lock. One
+that is missing, unreadable or damaged is compiled again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import uuid
+from pathlib import Path
+
+import numba
+
+_VERSIONS_KEPT = 32  # of each bundle: for other installs and processors that share a folder
+_CHECKSUM_BYTES = 32
+_warned = False
+
+
+def folders() -> list[Path]:
+    """Where the files are looked for. They are written to the first that takes them."""
+    if chosen := numba.config.CACHE_DIR:  # NUMBA_CACHE_DIR
+        return [Path(chosen, "replaycompact")]
+    found = [Path(__file__).with_name("__pycache__")]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # A user with no home gets the tilde back.
+    return [*found, Path(home, "replaycompact")] if os.path.isabs(home) else found
+
+
+def find(bundle: str, key: str) -> tuple[Path, bytes] | None:
+    """The first sound file that holds this code, and the code."""
+    name = _name(bundle, key)
+    for folder in folders():
+        with contextlib.suppress(OSError):
+            content = (folder / name).read_bytes()
+            checksum, code = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+            if checksum == _checksum(name, code):
+                return folder / name, code
+    return None
+
+
+def write(bundle: str, key: str, code: bytes) -> None:
+    """Keep the code if any folder can, and otherwise say why not, once."""
+    global _warned
+    name, failures = _name(bundle, key), []
+    for folder in folders():
+        try:
+            _replace(folder / name, _checksum(name, code) + code)
+        except OSError as error:
+            failures.append(f"{folder} ({error.strerror or error})")
+        else:
+            return _prune(folder, bundle)
+    if not _warned:
+        _warned = True
+        logging.getLogger("replaycompact").warning(
+            "replaycompact cannot cache its kernels in %s, so each new process compiles them "
+            "again. Set NUMBA_CACHE_DIR to a folder that can be written.",
+            " or ".join(failures),
+        )
+
+
+def _name(bundle: str, key: str) -> str:
+    return f"{bundle}-{key}.kernels"
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Not `tempfile`, whose files only their owner can read: root fills a container's cache.
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _prune(folder: Path, bundle: str) -> None:
+    with contextlib.suppress(OSError):  # another process is at it too, or owns the files
+        paths = sorted(folder.glob(_name(bundle, "*")), key=lambda path: path.stat().st_mtime)
+        for path in paths[:-_VERSIONS_KEPT]:
+            path.unlink()

@@ -1,0 +1,29 @@
+"""Compiling what a store will need before its first rows, so that nothing stalls in mid-run."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+from collections.abc import Collection
+
+from .state import State
+
+_COMPILERS = ("numba",)
+
+
+def warm_up(backend: str, state: State, row_bytes: int, extras: Collection[str]) -> None:
+    """Compile or load the kernels of a store with such rows, and leave the store as it is.
+
+    Args:
+        extras: Those of `Backend`'s `"fold"`, `"share"` and `"append"` that it will call too.
+    """
+    if backend in _COMPILERS:
+        importlib.import_module(f"..on_{backend}.warm", __name__).warm_up(state, row_bytes, extras)
+
+
+def announce(kind: str) -> None:
+    """Say why the program waits. A back end calls this once it finds that it must compile."""
+    logging.getLogger("replaycompact").warning(
+        "replaycompact is compiling its %s kernels, which takes some seconds and is then cached.",
+        kind,
+    )
