@@ -17,6 +17,9 @@ from tqdm import tqdm
 import replaycompact as rc
 from replaycompact.integrations.gymnasium import RecordTransitions
 
+# By default, Gymnasium 0.29 would start a process for each env.
+VECTORIZE = "sync" if gym.__version__.startswith("0.") else None
+
 
 @dataclass
 class Args:
@@ -68,7 +71,7 @@ def td_errors(q: nn.Module, target: nn.Module, batch: rc.Batch) -> torch.Tensor:
 
 def evaluate(q: nn.Module, args: Args) -> float:
     """The greedy policy's mean return over the first episode of each of some new envs."""
-    envs = gym.make_vec(args.env_id, args.eval_episodes)
+    envs = gym.make_vec(args.env_id, args.eval_episodes, VECTORIZE)
     obs, _ = envs.reset(seed=args.seed + 1_000_000)
     returns, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
     while running.any():
@@ -87,18 +90,19 @@ def main(args: Args) -> None:
     run_dir = args.log_dir / f"{args.env_id}__dqn__{args.seed}__{int(time.time())}"
     writer = SummaryWriter(run_dir)
 
-    envs: gym.vector.VectorEnv = gym.make_vec(args.env_id, args.num_envs)
+    envs: gym.vector.VectorEnv = gym.make_vec(args.env_id, args.num_envs, VECTORIZE)
     buffer = rc.ReplayBuffer.from_env(
         envs, args.buffer_size, device=args.device, n_step=args.n_step, gamma=args.gamma
     )
     # Each step now lands in the buffer, except those that only reset an env.
-    envs = gym.wrappers.vector.RecordEpisodeStatistics(RecordTransitions(envs, buffer))
+    envs = RecordTransitions(envs, buffer)
 
     q = q_network(envs).to(args.device)
     target = copy.deepcopy(q)
     optimizer = torch.optim.Adam(q.parameters(), args.learning_rate, fused=True)
 
     returns: deque[float] = deque(maxlen=20)
+    earned = np.zeros(args.num_envs)
     early = buffer.stats()  # as of the first compactions, whose time may include compiling
     obs, _ = envs.reset(seed=args.seed)
     choices = gym.spaces.flatdim(envs.single_action_space)
@@ -111,9 +115,11 @@ def main(args: Args) -> None:
         action = np.where(
             explore, rng.integers(choices, size=args.num_envs), greedy(q, obs, args.device)
         )
-        obs, _, _, _, info = envs.step(action)
-        if "episode" in info:
-            returns.extend(info["episode"]["r"][info["_episode"]])
+        obs, reward, terminated, truncated, _ = envs.step(action)
+        earned += reward
+        if (ended := terminated | truncated).any():
+            returns.extend(earned[ended])
+            earned[ended] = 0
         if timestep < args.learning_starts:
             continue
 

@@ -16,6 +16,10 @@ from tqdm import tqdm
 
 from replaycompact.integrations import CleanRLReplayBufferInplaceHook
 
+# Gymnasium 0.29 always resets in the same step, and has another name for the last observation.
+OLD_GYM = gym.__version__.startswith("0.")
+FINAL_OBS = "final_observation" if OLD_GYM else "final_obs"
+
 
 @dataclass
 class Args:
@@ -61,7 +65,7 @@ def td_errors(q: nn.Module, target: nn.Module, rows: list[np.ndarray], args: Arg
 
 def evaluate(q: nn.Module, args: Args) -> float:
     """The greedy policy's mean return over the first episode of each of some new envs."""
-    envs = gym.make_vec(args.env_id, args.eval_episodes)
+    envs = gym.make_vec(args.env_id, args.eval_episodes, "sync" if OLD_GYM else None)
     obs, _ = envs.reset(seed=args.seed + 1_000_000)
     returns, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
     while running.any():
@@ -82,7 +86,7 @@ def main(args: Args) -> None:
     writer = SummaryWriter(args.log_dir / f"{args.env_id}__hook__{args.seed}__{int(time.time())}")
 
     # With same-step resets every step is a transition, so all envs share one cursor.
-    same_step = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    same_step = {} if OLD_GYM else {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
     envs = gym.make_vec(args.env_id, args.num_envs, "sync", same_step)
     width, choices = map(
         gym.spaces.flatdim, (envs.single_observation_space, envs.single_action_space)
@@ -116,7 +120,7 @@ def main(args: Args) -> None:
             array[size] = value
         earned += reward
         for env in np.flatnonzero(terminated | truncated):
-            next_states[size, env] = info["final_obs"][env]
+            next_states[size, env] = info[FINAL_OBS][env]
             returns.append(earned[env])
             earned[env] = 0
         obs, size = next_obs, size + 1

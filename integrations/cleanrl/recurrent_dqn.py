@@ -120,6 +120,11 @@ def evaluate(q: QNetwork, args: Args) -> float:
 
 
 def main(args: Args) -> float:
+    if gym.__version__.startswith("0."):
+        raise SystemExit(
+            f"Gymnasium is {gym.__version__}, and this program relies on the next-step resets of "
+            '1.0 and later. Run: pip install "gymnasium>=1.1"'
+        )
     torch.manual_seed(args.seed)
     # The network is too small to gain from threads, which only wait for one another.
     torch.set_num_threads(1)

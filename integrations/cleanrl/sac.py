@@ -23,6 +23,9 @@ from tqdm import tqdm
 import replaycompact as rc
 from replaycompact.integrations.gymnasium import RecordTransitions
 
+# By default, Gymnasium 0.29 would start a process for each env.
+VECTORIZE = "sync" if gym.__version__.startswith("0.") else None
+
 
 @dataclass
 class Args:
@@ -170,7 +173,7 @@ def load(run_dir: Path, agent: Agent, device: str) -> tuple[int, rc.ReplayBuffer
 
 def evaluate(actor: Actor, args: Args) -> float:
     """The noiseless policy's mean return over the first episode of each of some new envs."""
-    envs = gym.make_vec(args.env_id, args.eval_episodes)
+    envs = gym.make_vec(args.env_id, args.eval_episodes, VECTORIZE)
     obs, _ = envs.reset(seed=args.seed + 1_000_000)
     returns, running = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
     while running.any():
@@ -195,7 +198,7 @@ def main(args: Args) -> None:
     # The networks are too small to gain from threads, which only wait for one another.
     torch.set_num_threads(1)
 
-    envs: gym.vector.VectorEnv = gym.make_vec(args.env_id, args.num_envs)
+    envs: gym.vector.VectorEnv = gym.make_vec(args.env_id, args.num_envs, VECTORIZE)
     agent = Agent(envs, args)
     if args.resume:
         timestep, buffer = load(args.run_dir, agent, args.device)
@@ -207,7 +210,7 @@ def main(args: Args) -> None:
         buffer = rc.ReplayBuffer.from_env(
             envs, args.buffer_size, device=args.device, n_step=args.n_step, gamma=args.gamma
         )
-    envs = gym.wrappers.vector.RecordEpisodeStatistics(RecordTransitions(envs, buffer))
+    envs = RecordTransitions(envs, buffer)
     writer = SummaryWriter(args.run_dir, purge_step=timestep + 1)
 
     # Offset, so that a resumed run does not repeat the first one's starts and noise.
@@ -221,13 +224,16 @@ def main(args: Args) -> None:
         signal.signal(number, lambda *_: stop.set())
 
     returns: deque[float] = deque(maxlen=20)
+    earned = np.zeros(args.num_envs)
     bar = tqdm(initial=timestep, total=args.total_timesteps, unit="step", mininterval=0.5)
     while timestep < args.total_timesteps and not stop.is_set():
         learning = timestep >= args.learning_starts
         action = agent.actor.act(obs) if learning else envs.action_space.sample()
-        obs, _, _, _, info = envs.step(action)
-        if "episode" in info:
-            returns.extend(info["episode"]["r"][info["_episode"]])
+        obs, reward, terminated, truncated, _ = envs.step(action)
+        earned += reward
+        if (ended := terminated | truncated).any():
+            returns.extend(earned[ended])
+            earned[ended] = 0
             writer.add_scalar("charts/episodic_return", np.mean(returns), timestep)
             for name, value in buffer.stats().items():
                 writer.add_scalar(f"buffer/{name}", value, timestep)

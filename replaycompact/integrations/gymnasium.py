@@ -1,8 +1,8 @@
 """A wrapper that stores a Gymnasium vector env's transitions as it is stepped."""
 
+# ruff: noqa: E402
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,16 @@ from ..store.inputs import as_tensor
 
 require("gymnasium", "gymnasium")
 
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper  # noqa: E402
+from gymnasium.vector import AsyncVectorEnv, VectorEnv
+
+from . import _vector_envs
+from ._vector_envs import AutoresetMode, VectorWrapper
 
 __all__ = ["RecordTransitions"]
 
 _TRANSFORM_EACH = (
-    "A wrapper beneath RecordTransitions changes observations but not infos['final_obs']. "
-    "Apply it to each env inside the vector env, or use AutoresetMode.NEXT_STEP."
+    "A wrapper beneath RecordTransitions changes observations but not the final ones. "
+    "Apply it to each env inside the vector env, or from Gymnasium 1.0 use next-step resets."
 )
 
 
@@ -43,7 +46,7 @@ class RecordTransitions(VectorWrapper):
         *,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
-        if not isinstance(envs, VectorEnv):
+        if not _vector_envs.is_vector_env(envs):
             raise TypeError(
                 f"envs is {envs!r}, not a vector env. Pass one from gymnasium.make_vec, or "
                 "gymnasium.vector.SyncVectorEnv([lambda: env])."
@@ -55,7 +58,7 @@ class RecordTransitions(VectorWrapper):
                 f"buffer has num_envs={buffer.num_envs}, but envs has {envs.num_envs}. "
                 "Make it with rc.ReplayBuffer.from_env(envs, capacity)."
             )
-        self._mode = _mode_of(envs, autoreset_mode)
+        self._mode = _vector_envs.mode_of(envs, autoreset_mode)
         super().__init__(envs)
         self.buffer = buffer
         self._obs: Any = None  # None while the envs' state is unknown
@@ -73,9 +76,12 @@ class RecordTransitions(VectorWrapper):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those of `options["reset_mask"]`, and close their episodes."""
+        """Reset all envs, or those of `options["reset_mask"]`, and close their episodes.
+
+        ManiSkill's are chosen by `options["env_idx"]`.
+        """
         # Read first, since Gymnasium removes it from the options.
-        asked = (options or {}).get("reset_mask")
+        asked = _vector_envs.reset_mask(self.env, options or {})
         before, self._obs = self._obs, None
         obs, infos = self.env.reset(seed=seed, options=options)
         now = self._copy("obs", obs)
@@ -121,16 +127,13 @@ class RecordTransitions(VectorWrapper):
 
     def _last_observations(self, obs: Any, ended: Tensor, infos: Any) -> Any:
         """`obs`, with each ended episode's last observation in place of the next one's first."""
-        if isinstance(infos, Mapping):
-            final = infos.get("final_obs")
-        else:  # beneath DictInfoToList
-            final = [info.get("final_obs") for info in infos]
+        name, final = _vector_envs.final_observations(infos)
         spec = nest.spec_of("obs", obs)
         leaves = nest.flatten(spec, "obs", obs)
         by_env = isinstance(final, list) or getattr(final, "dtype", None) == np.object_
         if final is not None and not by_env:
             # A simulator's batch of them needs no look at the flags, so no wait for its GPU.
-            lasts = _like(spec, final, leaves)
+            lasts = _like(spec, name, final, leaves)
             leaves = [
                 torch.where(ended.to(leaf.device).view(-1, *[1] * (leaf.ndim - 1)), last, leaf)
                 for leaf, last in zip(leaves, lasts, strict=True)
@@ -141,18 +144,18 @@ class RecordTransitions(VectorWrapper):
                 if final is None or final[env] is None:
                     raise ValueError(
                         f"Env {env} ended its episode and was reset in the same step, but "
-                        "infos['final_obs'] lacks its last observation. Make the env report it."
+                        f"{name} lacks its last observation. Make the env report it."
                     )
                 rows = [leaf[env] for leaf in leaves]
-                for row, last in zip(rows, _like(spec, final[env], rows), strict=True):
+                for row, last in zip(rows, _like(spec, name, final[env], rows), strict=True):
                     row.copy_(last)
-                self._check_transformed(final[env])
+                self._check_transformed(name, final[env])
         return nest.unflatten(spec, iter(leaves), (self.num_envs,))
 
-    def _check_transformed(self, final: Any) -> None:
+    def _check_transformed(self, name: str, final: Any) -> None:
         ours, base = self.single_observation_space, self.unwrapped.single_observation_space
         if self._respaced and final not in ours and final in base:
-            raise ValueError(f"infos['final_obs'] lies in {base}, not {ours}. {_TRANSFORM_EACH}")
+            raise ValueError(f"{name} lies in {base}, not {ours}. {_TRANSFORM_EACH}")
 
     def _copy(self, name: str, value: Any) -> Any:
         spec = nest.spec_of(name, value)
@@ -169,25 +172,8 @@ class RecordTransitions(VectorWrapper):
         return changed
 
 
-def _mode_of(envs: VectorEnv, given: AutoresetMode | str | None) -> AutoresetMode:
-    mode, base = envs.metadata.get("autoreset_mode"), envs.unwrapped
-    if envs.metadata is base.metadata:
-        # The dict may be the env class's own, in which each new vector env overwrites the mode.
-        mode = getattr(base, "autoreset_mode", mode)
-    mode = given or mode
-    try:
-        return AutoresetMode(mode)
-    except ValueError:
-        source = "autoreset_mode" if given else "envs.metadata['autoreset_mode']"
-        raise ValueError(
-            f"{source} is {mode!r}, so the episodes' ends cannot be told. Pass autoreset_mode= "
-            f"one of {', '.join(map(str, AutoresetMode))}."
-        ) from None
-
-
-def _like(spec: nest.Spec, final: Any, wanted: list[Tensor]) -> list[Tensor]:
+def _like(spec: nest.Spec, name: str, final: Any, wanted: list[Tensor]) -> list[Tensor]:
     """The arrays of a final observation, in the form of the `wanted` ones."""
-    name = "infos['final_obs']"
     try:
         found = [as_tensor(name, leaf) for leaf in nest.flatten(spec, name, final)]
     except (TypeError, ValueError) as error:

@@ -11,13 +11,28 @@ import replaycompact as rc
 
 gym = pytest.importorskip("gymnasium")
 
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv  # noqa: E402
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv  # noqa: E402
 
-from replaycompact.integrations.gymnasium import RecordTransitions  # noqa: E402
+from replaycompact.integrations.gymnasium import AutoresetMode, RecordTransitions  # noqa: E402
+from replaycompact.versions import release  # noqa: E402
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 ENVS, GAMMA = 3, 0.5
-modes = pytest.mark.parametrize("mode", AutoresetMode, ids=lambda mode: mode.name)
+GYMNASIUM = release(gym.__version__)
+# Before 1.1 there is one mode, and no reset_mask.
+MODES = {(0, 29): [SAME], (1, 0): [NEXT]}.get(GYMNASIUM, [*AutoresetMode])
+CHOOSES = len(MODES) > 1
+FINAL = "final_obs" if CHOOSES else "final_observation"
+modes = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
+on_0_29 = pytest.mark.skipif(GYMNASIUM != (0, 29), reason="tests Gymnasium 0.29's own classes")
+from_1_0 = pytest.mark.skipif(GYMNASIUM < (1, 0), reason="needs Gymnasium 1.0")
+
+if GYMNASIUM >= (1, 0):
+    from gymnasium.vector import VectorWrapper
+    from gymnasium.wrappers.vector import DictInfoToList
+else:
+    from gymnasium.vector import VectorEnvWrapper as VectorWrapper
+    from gymnasium.wrappers import VectorListInfo as DictInfoToList
 
 
 class Walk(gym.Env):
@@ -45,8 +60,10 @@ class Walk(gym.Env):
         return {"noise": self.np_random.random(2, np.float32), "state": state}
 
 
-def vector(mode, kind=SyncVectorEnv, **options):
-    return kind([Walk] * ENVS, autoreset_mode=mode, **options)
+def vector(mode, kind=SyncVectorEnv, makers=(Walk,) * ENVS, **options):
+    if mode not in MODES:
+        pytest.skip(f"Gymnasium {gym.__version__} has no {mode}")
+    return kind(makers, **options, **({"autoreset_mode": mode} if CHOOSES else {}))
 
 
 class Alone:
@@ -103,7 +120,7 @@ def compare(envs, mode, n, *, make=Walk, steps=120, resets=0.0, capacity=90, **o
             if lane.over and mode is SAME:
                 lane.reset()
         envs.step(actions)
-        mask = chance.random(ENVS) < resets
+        mask = np.resize(chance.random(ENVS if CHOOSES else 1), ENVS) < resets
         if mode is DISABLED:
             mask |= [lane.over for lane in lanes]
         if mask.any():
@@ -142,7 +159,7 @@ def test_async_envs(mode):
 @modes
 def test_cartpole_with_a_time_limit(mode):
     make = partial(gym.make, "CartPole-v1", max_episode_steps=15)
-    compare(SyncVectorEnv([make] * ENVS, autoreset_mode=mode), mode, 3, make=make)
+    compare(vector(mode, makers=[make] * ENVS), mode, 3, make=make)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -158,6 +175,7 @@ def test_async_envs_without_shared_memory_store_no_second_reset():
     assert len(rows) > 100 and torch.equal(rows.next_obs["state"][0], rows.obs["state"][0] + 1)
 
 
+@from_1_0
 def test_an_env_that_ignores_the_reset_mask_has_all_its_episodes_closed():
     envs = gym.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point")
     envs = RecordTransitions(envs, buffer := rc.ReplayBuffer.from_env(envs, 8, n_step=3))
@@ -167,7 +185,7 @@ def test_an_env_that_ignores_the_reset_mask_has_all_its_episodes_closed():
     assert len(buffer) == (before != after).any(1).sum() == 2
 
 
-class Simulator(gym.vector.VectorWrapper):
+class Simulator(VectorWrapper):
     """As GPU simulators are: tensors, a batch of final observations, actions changed in place."""
 
     def reset(self, **options):
@@ -177,26 +195,27 @@ class Simulator(gym.vector.VectorWrapper):
     def step(self, actions):
         *result, infos = self.env.step(actions)
         actions[:] = 0
-        if "final_obs" in infos:
+        if FINAL in infos:
             junk = self.single_observation_space.sample()
-            finals = [junk if final is None else final for final in infos["final_obs"]]
-            infos = {"final_obs": tree_map(lambda *x: torch.from_numpy(np.stack(x)), *finals)}
+            finals = [junk if final is None else final for final in infos[FINAL]]
+            infos = {FINAL: tree_map(lambda *x: torch.from_numpy(np.stack(x)), *finals)}
         return *tree_map(torch.from_numpy, result), infos
 
 
 @modes
-@pytest.mark.parametrize("wrapper", [Simulator, gym.wrappers.vector.DictInfoToList])
+@pytest.mark.parametrize("wrapper", [Simulator, DictInfoToList])
 def test_other_forms_of_results(mode, wrapper):
     compare(wrapper(vector(mode, copy=False)), mode, 3, steps=60, resets=0.05)
 
 
+@from_1_0
 @pytest.mark.parametrize("mode", [NEXT, DISABLED])
 def test_observations_are_stored_as_the_wrappers_beneath_give_them(mode):
     envs = gym.wrappers.vector.FlattenObservation(vector(mode))
     compare(envs, mode, 3, make=lambda: gym.wrappers.FlattenObservation(Walk()), steps=45)
 
 
-class Changed(gym.vector.VectorWrapper):
+class Changed(VectorWrapper):
     """Transforms observations, and forgets `final_obs`."""
 
     def __init__(self, envs, change, space):
@@ -222,7 +241,7 @@ class Changed(gym.vector.VectorWrapper):
 )
 def test_a_final_observation_that_missed_a_transform_is_refused(change, space, message):
     make = partial(gym.make, "CartPole-v1", max_episode_steps=1)
-    envs = Changed(SyncVectorEnv([make], autoreset_mode=SAME), change, space)
+    envs = Changed(vector(SAME, makers=[make]), change, space)
     envs = RecordTransitions(envs, buffer := rc.ReplayBuffer.from_env(envs, 8))
     envs.reset(seed=0)
     with pytest.raises(ValueError, match=f"(?s){message}.*Apply it to each env"):
@@ -230,8 +249,13 @@ def test_a_final_observation_that_missed_a_transform_is_refused(change, space, m
     assert len(buffer) == 0
 
 
+class Forgetful(VectorWrapper):
+    def step(self, actions):
+        return *self.env.step(actions)[:4], {}
+
+
 def test_a_missing_final_observation_is_refused():
-    envs = vector(NEXT)
+    envs = Forgetful(vector(MODES[0]))
     envs = RecordTransitions(envs, rc.ReplayBuffer.from_env(envs, 90), autoreset_mode=SAME)
     envs.reset(seed=0)
     with pytest.raises(ValueError, match="lacks its last observation"):
@@ -250,7 +274,7 @@ def test_extras_are_stored_and_results_pass_through():
 
 
 def test_a_failed_step_needs_a_reset_and_leaves_no_gap_in_a_return():
-    envs = gym.make_vec("Pendulum-v1", 1)
+    envs = gym.make_vec("Pendulum-v1", 1, "sync")
     envs = RecordTransitions(envs, buffer := rc.ReplayBuffer.from_env(envs, 8, n_step=3))
     with pytest.raises(RuntimeError, match=r"Call its reset\(\) first"):
         envs.step([[0.0]])
@@ -265,14 +289,63 @@ def test_a_failed_step_needs_a_reset_and_leaves_no_gap_in_a_return():
 
 
 def test_arguments_are_checked():
-    envs, buffer = vector(NEXT), rc.ReplayBuffer(9, num_envs=ENVS)
+    envs, buffer = vector(MODES[0]), rc.ReplayBuffer(9, num_envs=ENVS)
     with pytest.raises(TypeError, match="not a vector env"):
         RecordTransitions(Walk(), buffer)
     with pytest.raises(TypeError, match="buffer is 9"):
         RecordTransitions(envs, 9)
     with pytest.raises(ValueError, match="num_envs=1, but envs has 3"):
         RecordTransitions(envs, rc.ReplayBuffer(9))
-    silent = gym.vector.VectorWrapper(envs)
-    silent.metadata = {}
+    with pytest.raises(ValueError, match=r"autoreset_mode is 'soon'.*'NextStep', 'SameStep'"):
+        RecordTransitions(envs, buffer, autoreset_mode="soon")
+
+
+@from_1_0
+def test_an_env_that_declares_no_mode_is_refused():
+    class Silent(gym.vector.VectorEnv):
+        num_envs = ENVS
+
+    silent, buffer = Silent(), rc.ReplayBuffer(9, num_envs=ENVS)
     with pytest.raises(ValueError, match=r"metadata\['autoreset_mode'\] is None.*autoreset_mode="):
         RecordTransitions(silent, buffer)
+
+
+@on_0_29
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_the_experimental_envs_of_make_vec(kind):
+    envs = gym.make_vec("CartPole-v1", ENVS, kind)
+    assert compare(envs, SAME, 3, make=partial(gym.make, "CartPole-v1")).contents().terminated.any()
+    assert envs.closed
+
+
+@on_0_29
+def test_final_observations_that_are_plain_integers():
+    make = partial(gym.make, "FrozenLake-v1")
+    assert (
+        compare(vector(SAME, makers=[make] * ENVS), SAME, 3, make=make).contents().terminated.any()
+    )
+
+
+@on_0_29
+@pytest.mark.parametrize(
+    "outer",
+    [
+        VectorWrapper,  # which steps by step_async and step_wait
+        lambda envs: gym.experimental.vector.VectorWrapper(envs),
+        lambda envs: gym.wrappers.RecordEpisodeStatistics(envs),
+    ],
+)
+def test_each_kind_of_wrapper_can_go_around_it(outer):
+    bare, buffer = vector(SAME), rc.ReplayBuffer(90, num_envs=ENVS)
+    envs = outer(RecordTransitions(vector(SAME), buffer))
+    np.testing.assert_equal(envs.reset(seed=0)[0], bare.reset(seed=0)[0])
+    for _ in range(20):
+        np.testing.assert_equal(envs.step([1, 2, 3])[:4], bare.step([1, 2, 3])[:4])
+    assert len(buffer) == 20 * ENVS
+
+
+@on_0_29
+def test_dropping_the_wrapper_leaves_the_envs_open():
+    envs = vector(MODES[0])
+    RecordTransitions(envs, rc.ReplayBuffer(9, num_envs=ENVS))
+    assert not envs.closed
