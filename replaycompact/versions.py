@@ -88,5 +88,10 @@ def optimize_llvm(module: Any, machine: Any) -> None:
     else:
         options = llvm.create_pipeline_tuning_options()
         options.speed_level, options.loop_vectorization, options.slp_vectorization = 3, True, False
+        # Functions that are tidied before they are inlined have more of their loops unrolled.
+        for function in module.functions:
+            if not function.is_declaration:
+                builder = llvm.create_pass_builder(machine, options)
+                builder.getFunctionPassManager().run(function, builder)
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)

@@ -55,7 +55,7 @@ def _callable(function: Function, *, inline: bool) -> Function:
     def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         translated = _translate(function, signature.args, inline)
         context.add_linking_libs([translated.library])
-        return context.call_internal(builder, translated.fndesc, signature, values)
+        return _call(context, builder, translated, values)
 
     type_callable(function)(lambda _: signature)
     lower_builtin(function, types.VarArg(types.Any))(call)
@@ -78,11 +78,15 @@ def translate(kernels: Mapping[str, Callable[..., None]]) -> list[str]:
         shape = ir.FunctionType(ir.VoidType(), [context.get_value_type(t) for t in arguments])
         entry = ir.Function(entries, shape, name)
         builder = ir.IRBuilder(entry.append_basic_block())
-        context.call_internal_no_propagate(
-            builder, translated.fndesc, translated.signature, entry.args
-        )
+        _call(context, builder, translated, entry.args)
         builder.ret_void()
     return [str(entries), *[library.get_llvm_str() for library in _with_callees(needed)]]
+
+
+def _call(context: Any, builder: Any, callee: Any, values: Any) -> Any:
+    # Kernels raise nothing, so the status is not checked.
+    _, value = context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values)
+    return value
 
 
 def _with_callees(libraries: Iterable[Any]) -> list[Any]:
