@@ -144,11 +144,11 @@ def test_only_full_size_benchmarks_are_saved(tmp_path):
 
 
 def test_a_small_run_keeps_one_case_of_each_short_test():
-    names = ["a.py::one[x]", "a.py::one[y]", f"{few_tests.LONG[0]}::one", "b.py::one"]
+    names = ["b.py::one", "a.py::one[x]", f"{few_tests.LONG[0]}::one", "a.py::one[triton-cuda]"]
     items, config = [Mock(nodeid=name) for name in names], Mock()
     dropped = items[1:3]
     few_tests.pytest_collection_modifyitems(config, items)
-    assert [item.nodeid for item in items] == ["a.py::one[x]", "b.py::one"]
+    assert [item.nodeid for item in items] == ["b.py::one", "a.py::one[triton-cuda]"]
     config.hook.pytest_deselected.assert_called_once_with(items=dropped)
 
 

@@ -87,12 +87,13 @@ def plan(*, small: bool = False, save: Path | None = None) -> list[Stage]:
 
 def _pytest(selection: str, small: bool, *, parallel: bool) -> list[str]:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--color=no", "-rfEs"]
-    command += ["-p", "no:cacheprovider", "-k", selection]
+    command += ["--durations=3", "-p", "no:cacheprovider", "-k", selection]
     if small:
         command += ["-p", "scripts.gpu.few_tests"]
     if parallel and find_spec("xdist"):
         # Most of the time goes to compiling kernels, which takes a core each.
-        command += ["-n", str(max(1, min((os.cpu_count() or 1) * 2 // 3, 12)))]
+        workers = max(1, min((os.cpu_count() or 1) * 2 // 3, 12))
+        command += ["-n", str(workers), "--dist", "loadgroup"]
     return command
 
 

@@ -54,8 +54,8 @@ def on_triton():
     devices, launch = [], Kernel.__call__
 
     def record(kernel, grid, device, *args, **options):
+        launch(kernel, grid, device, *args, **options)
         devices.append(device.type)
-        return launch(kernel, grid, device, *args, **options)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "__call__", record)

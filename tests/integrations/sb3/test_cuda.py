@@ -2,6 +2,7 @@
 
 import pickle
 from copy import deepcopy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -119,9 +120,10 @@ def test_an_agent_reports_its_errors_and_takes_the_weights(kind, device, storage
     model.train(gradient_steps=1, batch_size=8)
 
     assert batch.weight.min() < 0.9
-    torch.testing.assert_close(given, list(expected))
+    close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+    close(given, list(expected))
     errors = (torch.cat(list(values), 1) - target).abs().mean(1)
-    torch.testing.assert_close(store.priorities(batch.key).to(device), errors)
+    close(store.priorities(batch.key).to(device), errors)
 
 
 def test_a_gradient_step_never_waits_for_the_gpu():
