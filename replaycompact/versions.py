@@ -1,12 +1,13 @@
-"""What differs between the supported versions of Python and torch. Nothing else compares them."""
+"""What differs between the supported versions of Python, torch and Triton."""
 
 from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -95,3 +96,26 @@ def optimize_llvm(module: Any, machine: Any) -> None:
                 builder.getFunctionPassManager().run(function, builder)
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
+
+
+OLDEST_TRITON = 3, 3  # the first whose kernels take tuples
+
+
+class Triton(NamedTuple):
+    constexpr_function: Callable[[Callable[..., Any]], Any]
+    masks_histograms: bool
+
+
+@cache
+def triton() -> Triton:
+    """What the GPU kernels need from the installed Triton, in one form."""
+    import triton
+    import triton.language as tl
+
+    if not hasattr(tl.constexpr, "__getitem__"):  # 3.3 cannot index a constant tuple
+        tl.constexpr.__getitem__ = lambda self, index: tl.constexpr(self.value[index])
+        tl.constexpr.__len__ = lambda self: len(self.value)
+    version = release(triton.__version__)
+    return Triton(
+        triton.constexpr_function if version >= (3, 5) else tl.constexpr, version > (3, 3)
+    )

@@ -77,7 +77,7 @@ def _installation_fault() -> str | None:
         version = importlib.import_module("triton").__version__
     except Exception as error:
         return f"importing Triton raised {_summary(error)}"
-    if versions.release(version) < (3, 3):
+    if versions.release(version) < versions.OLDEST_TRITON:
         return f"Triton is {version}, and the kernels need 3.3, which comes with torch 2.7"
     return None
 

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ... import versions
 from ..spans import Plan, Scores
 from ..workspace import Workspace
 from .launch import Kernel, cdiv
@@ -17,6 +18,7 @@ from .scores import block_of, list_moves, load_scores, marks, open_lane
 
 BLOCK, WARPS = 2048, 8
 CHUNKS = 1024  # to a lane, at most
+_MASKS = tl.constexpr(versions.triton().masks_histograms)
 
 
 def select_long(
@@ -57,8 +59,10 @@ def _histogram(
         slot = start + tl.arange(0, BLOCK)
         value = load_scores(lane, slot, slot < end, FORM) >> shift
         running = (slot < end) & (value >> 8 == found)
-        # The other scores count as 0, the one bin whose size `_pick` never needs.
-        bins += tl.histogram(tl.where(running, value & 255, 0).to(tl.int32), 256)
+        if _MASKS:
+            bins += tl.histogram((value & 255).to(tl.int32), 256, mask=running)
+        else:  # the other scores count as 0, the one bin whose size `_pick` never needs
+            bins += tl.histogram(tl.where(running, value & 255, 0).to(tl.int32), 256)
         start += BLOCK
     return bins
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ... import versions
 from .launch import cdiv
 
 ROWS = 32  # to a program
@@ -15,9 +16,9 @@ def stripes_for(tiles: int, widest: int) -> int:
     return max(1, min(cdiv(widest, 2 * _TILE.value), 2048 // tiles))
 
 
-@triton.constexpr_function
+@versions.triton().constexpr_function
 def unsigned(size: int) -> tl.dtype:
-    return tl.dtype(f"uint{8 * size}")
+    return tl.dtype(f"uint{8 * int(size)}")
 
 
 @triton.jit

@@ -89,4 +89,7 @@ def list_moves(
     kept = (mark == 1) | ((mark > 1) & (tied_before < ties))
     kept_before = earlier[0] + (before & 0xFFFF) + tl.minimum(tied_before, ties)
     entry = tl.where(kept, pitch + kept_before - stay, slot - kept_before)
-    tl.store(holes + entry, slot.to(tl.int32), live & (kept == (slot >= keep)))
+    moves = live & (kept == (slot >= keep))
+    # Flat, or some versions of Triton spread a warp's stores along the wrong axis.
+    SIZE: tl.constexpr = slot.numel
+    tl.store(holes + entry.reshape(SIZE), slot.reshape(SIZE).to(tl.int32), moves.reshape(SIZE))
