@@ -16,6 +16,7 @@ from ..compaction.compactor import Five, InplacePERCompactor
 from ..compaction.targets import device_of
 from ..compaction.trees import map_arrays
 from ..kernels.spans import Array
+from ..kernels.warm import warm_up_cpu_compaction
 from ..kernels.workspace import Workspace
 from ..store import inputs
 from . import _stock
@@ -39,6 +40,8 @@ class CleanRLReplayBufferInplaceHook:
         self._compactor = InplacePERCompactor(
             state_dim, action_dim, time_major=time_major, backend=backend
         )
+        if backend in (None, "numba"):  # its first call comes in mid-run, mostly on NumPy arrays
+            warm_up_cpu_compaction()
 
     def __call__(
         self,

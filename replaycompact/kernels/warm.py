@@ -21,6 +21,13 @@ def warm_up(backend: str, state: State, row_bytes: int, extras: Collection[str])
         importlib.import_module(f"..on_{backend}.warm", __name__).warm_up(state, row_bytes, extras)
 
 
+def warm_up_cpu_compaction() -> None:
+    """Compile or load what compacts any arrays on a CPU."""
+    from .on_numba import bundles
+
+    bundles.load(bundles.COMPACTION)
+
+
 def announce(kind: str) -> None:
     """Say why the program waits. A back end calls this once it finds that it must compile."""
     logging.getLogger("replaycompact").warning(
