@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+from unittest.mock import patch
 
 import torch
+
+from replaycompact.compaction import compact
+from replaycompact.kernels.choice import backend_name
 
 from .harness import Report, Timing, at_least, at_most
 from .workloads.lanes import Lanes
@@ -40,6 +46,35 @@ def run(report: Report) -> None:
     h100 = gpu and "H100" in torch.cuda.get_device_name(report.device)
     rate = lanes.envs * lanes.slots / discard / 1e6
     report.figure(case, "discard: rate", rate, "M rows/s", at_least(2000) if h100 else None)
+    if backend_name(None, report.device) == "triton":
+        ratio = checking_over_launching(lanes, 3 if report.small else 200)
+        report.figure(case, "host time checking, over launching", ratio, "x", at_most(1))
+
+
+def checking_over_launching(lanes: Lanes, calls: int) -> float:
+    """Of a warm call's time on the host, the share that finds and checks the arrays, over the
+    share that launches kernels."""
+    from replaycompact.kernels.on_triton.launch import Kernel
+
+    spent = {"checking": 0.0, "launching": 0.0}
+
+    def timed(kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args, **options)
+            spent[kind] += time.perf_counter() - start
+            return result
+
+        return call
+
+    with (
+        patch.object(compact, "arrays_in", timed("checking", compact.arrays_in)),
+        patch.object(compact, "checked", timed("checking", compact.checked)),
+        patch.object(Kernel, "__call__", timed("launching", Kernel.__call__)),
+    ):
+        for _ in range(calls):
+            lanes.compact("discard")
+    return spent["checking"] / spent["launching"]
 
 
 def fastest(times: Mapping[str, Timing], family: str) -> float:
