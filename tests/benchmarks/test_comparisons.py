@@ -108,7 +108,9 @@ def test_the_memory_check_passes_compaction_and_fails_one_that_stages_rows(repor
 
 def test_startup_reaches_a_sample_in_a_new_process(report):
     startup.run(report)
-    [(times, figures)] = cases(report)
+    [(cold, waits), (times, figures)] = cases(report)
+    assert waits["first compaction after import torch"] == cold["new process"]
+    assert cold["new process"] > waits["first compaction after the first sample"] > 0
     assert figures["first sample after import torch"] == times["new process"] > 0
 
 
