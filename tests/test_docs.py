@@ -19,6 +19,8 @@ EXAMPLES = [
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    if page.name == "torchrl.md":
+        pytest.importorskip("torchrl")
     exec("\n".join(blocks), {"__name__": "example"})
 
 

@@ -292,7 +292,7 @@ def test_a_step_compiles_whole_and_once(fast_backend, compiler):
     loop = Loop(fast_backend)
     step = torch.compile(loop.step, fullgraph=True, backend=compiler)
     step()  # allocates the frames, and so is a graph of its own
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(cache_size_limit=2):
         loop.assert_same_as_eager(step, fast_backend)
 
 

@@ -98,7 +98,7 @@ def test_extras_that_do_not_fit_leave_the_buffer_usable(monkeypatch):
         spaces.Text(4),
         spaces.Sequence(spaces.Discrete(2)),
         spaces.Graph(spaces.Discrete(2), None),
-        spaces.OneOf([spaces.Discrete(2)]),
+        *([spaces.OneOf([spaces.Discrete(2)])] if hasattr(spaces, "OneOf") else []),
     ],
     ids=lambda space: type(space).__name__,
 )

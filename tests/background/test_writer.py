@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -137,8 +137,7 @@ def test_add_returns_at_once_until_the_queue_is_full_and_then_blocks():
         for number in range(3):
             add(writer, number)
         fourth = pool.submit(add, writer, 3)
-        with pytest.raises(TimeoutError):
-            fourth.result(0.1)
+        assert not wait([fourth], 0.1).done
         assert (writer.pending, len(buffer)) == (3, 0)
         gate.set()
         fourth.result()

@@ -141,7 +141,7 @@ def test_batches_are_served_on_the_sample_device():
 
 
 def test_from_env_with_gymnasiums_stacks():
-    gymnasium = pytest.importorskip("gymnasium")
+    gymnasium = pytest.importorskip("gymnasium", "1.0")
     env = gymnasium.wrappers.FrameStackObservation(gymnasium.make("CartPole-v1"), 4)
     ours, plain = (rc.ReplayBuffer.from_env(env, 100, frames=f, n_step=2) for f in (FOUR, None))
     assert ours.contents().obs.shape == (0, 4, 4)

@@ -218,7 +218,7 @@ def test_recording_compiles_whole(finals, compiler):
     recorder = Recorder(buffer)
     recorder.reset(sim.obs)
     compiled = torch.compile(record, fullgraph=True, backend=compiler)
-    with torch._dynamo.config.patch(recompile_limit=1):
+    with torch._dynamo.config.patch(cache_size_limit=1):
         for _ in range(20):
             sim.step()
             compiled(recorder, sim, finals)

@@ -11,7 +11,6 @@ import replaycompact as rc
 from tests.conftest import BACKENDS
 from tests.store.model import add, names
 
-pytest.importorskip("triton")
 pytestmark = pytest.mark.parametrize(
     "backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join
 )

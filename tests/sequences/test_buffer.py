@@ -65,7 +65,7 @@ def test_wide_observations_and_states_are_copied_and_compared_to_their_last_byte
 
 
 def test_with_its_resets_masked_gymnasiums_episodes_come_back_whole():
-    envs = pytest.importorskip("gymnasium").make_vec("CartPole-v1", 2, max_episode_steps=9)
+    envs = pytest.importorskip("gymnasium", "1.0").make_vec("CartPole-v1", 2, max_episode_steps=9)
     buffer = rc.SequenceBuffer(64, 9, 0, num_envs=2)
     obs, ended = envs.reset(seed=0)[0], np.zeros(2, bool)
     for _ in range(60):

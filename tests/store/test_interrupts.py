@@ -84,7 +84,8 @@ def test_ctrl_c_in_a_compaction_loses_no_finished_n_step_row(monkeypatch):
 
 def test_a_warning_made_an_error_repeats_no_n_step_row():
     buffer = rc.ReplayBuffer(8, n_step=2)
-    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+    with warnings.catch_warnings(), pytest.raises(RuntimeWarning):
+        warnings.simplefilter("error")
         add(buffer, [0], td_error=[np.nan])
     add(buffer, [[1, 2, 3]], "extend")
     assert names(buffer) == [0, 1, 2, 3]

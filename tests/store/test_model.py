@@ -131,7 +131,7 @@ def soak(policy, operations):
 
     def errors(count):
         kinds = rng.choices([0, 0.5, 1e-8, 1e8, np.nan, None], [1, 2, 1, 1, 1, 10], k=count)
-        return np.array([rng.gauss() if kind is None else kind for kind in kinds], np.float32)
+        return np.array([rng.gauss(0, 1) if kind is None else kind for kind in kinds], np.float32)
 
     for done in range(1, operations + 1):
         chance = rng.random()
