@@ -138,7 +138,8 @@ class ReplayBuffer(Front[Batch, Parts]):
             "reward": reward,
         }
         if is_dynamo_compiling():
-            return compiled.write(self._handle, "add", dict(values, td_error=td_error, mask=mask))
+            arguments = {**values, "td_error": td_error, "mask": mask}
+            return compiled.write(self._handle, "add", arguments)
         with self._store.lock:
             write = self._checked(values, td_error, mask, None)
             if self._stage is None:
@@ -170,7 +171,7 @@ class ReplayBuffer(Front[Batch, Parts]):
             "reward": reward,
         }
         if is_dynamo_compiling():
-            arguments = dict(values, td_error=td_error, mask=mask)
+            arguments = {**values, "td_error": td_error, "mask": mask}
             return compiled.write(self._handle, "extend", arguments)
         values["reward"] = reward = inputs.as_tensor("reward", reward)
         if reward.ndim < 2:

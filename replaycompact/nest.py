@@ -26,7 +26,7 @@ def spec_of(name: str, value: Any) -> Spec:
     if (keys := _keys(value)) is None:
         return None
     for key in keys:
-        if not isinstance(key, str | int):
+        if not isinstance(key, (str, int)):  # torch 2.7 cannot trace a union
             raise TypeError(f"{name} has the key {key!r}. Use strings or integers as keys.")
     kind = "tuple" if isinstance(value, tuple) else "tensordict" if is_tensordict(value) else "dict"
     return kind, keys, tuple(spec_of(f"{name}[{key!r}]", value[key]) for key in keys)

@@ -1,4 +1,7 @@
-"""What differs between the supported versions of Python, torch and Triton."""
+"""What differs between the supported versions of Python, torch, Numba and Triton.
+
+Gymnasium's vector envs differ too, and `integrations/_vector_envs.py` evens those out.
+"""
 
 from __future__ import annotations
 
@@ -27,8 +30,25 @@ def release(version: str) -> tuple[int, int]:
 
 TORCH = release(torch.__version__)
 
-# Keeps an operator out of the CUDA graphs of mode="reduce-overhead", where torch has the tag.
+# torch 2.4 cannot compile an operator that changes a list of tensors, 2.5 compiles again for each
+# beta, and 2.6 copies the tensors that it should compact in place.
+COMPILES_CALLS = TORCH >= (2, 7)
+
+# Keeps an operator out of the CUDA graphs of mode="reduce-overhead". torch 2.7 has no such tag, but
+# captures nothing that touches the CPU, where a buffer's handle is.
 NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
+
+def refuse_compiled_call(name: str) -> None:
+    raise RuntimeError(
+        f"Calling replaycompact's {name} inside torch.compile needs torch 2.7 or later, and this "
+        f"is {torch.__version__}. Upgrade torch, or make the call outside the compiled function."
+    )
+
+
+# Dynamo then runs it while tracing, instead of hiding its message behind a graph break. This is all
+# that `torch.compiler.assume_constant_result` does, after an import that takes a second.
+vars(refuse_compiled_call)["_dynamo_marked_constant"] = True
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -55,7 +75,7 @@ def increment_versions(tensors: Iterable[Tensor]) -> None:
 
 def register_dataclass(cls: type, name: str) -> None:
     """Make a dataclass a pytree, whose children are its fields that are not None."""
-    if hasattr(pytree, "register_dataclass") and TORCH >= (2, 8):
+    if TORCH >= (2, 8):
         pytree.register_dataclass(cls, serialized_type_name=name)
         return
     names = [field.name for field in fields(cls)]

@@ -9,6 +9,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import replaycompact as rc
+from replaycompact.versions import COMPILES_CALLS
+
+compiles_calls = pytest.mark.skipif(not COMPILES_CALLS, reason="needs a newer torch")
 
 
 class Backend(NamedTuple):

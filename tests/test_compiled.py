@@ -9,7 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils import _pytree as pytree
 
 import replaycompact as rc
-from tests.conftest import BACKENDS
+from replaycompact import versions
+from tests.conftest import BACKENDS, compiles_calls
+
+pytestmark = compiles_calls
 
 
 def slow(value):
@@ -165,8 +168,10 @@ def test_shared_frames_go_in_and_come_out_as_stacks(compiler):
 
 
 def test_bad_input_gets_the_usual_error(compiler):
+    # With fullgraph=True, older versions report only that tracing raised.
+    hidden = "" if versions.TORCH >= (2, 10) else "|Observed exception"
     buffer = rc.ReplayBuffer(8, num_envs=2)
-    with pytest.raises(Exception, match="Add rows before the first call"):
+    with pytest.raises(Exception, match="Add rows before the first call" + hidden):
         compiled(lambda: buffer.sample(2), compiler)()
     obs, *rest = step_of(2, "cpu")
     buffer.add(obs, *rest)
@@ -175,7 +180,7 @@ def test_bad_input_gets_the_usual_error(compiler):
     with pytest.raises(ValueError, match="overlap in memory"):
         compiled(lambda x: rc.compact_((x[:, :-1], x[:, 1:]), x[:, 1:] + 1, 1), compiler)(obs)
     out = buffer.sample(3)
-    with pytest.raises(Exception, match="out does not fit"):
+    with pytest.raises(Exception, match="out does not fit" + hidden):
         compiled(lambda: buffer.sample(1, out=out), compiler)()
     assert len(buffer) == 2
 

@@ -95,7 +95,7 @@ class InplacePERCompactor:
         axes = "[slots, envs, ...]" if time_major else "[envs, slots, ...]"
         dims = {"states": "state_dim", "next_states": "state_dim", "actions": "action_dim"}
         for name, array in arrays.items():
-            if not isinstance(array, Tensor | np.ndarray):
+            if not isinstance(array, (Tensor, np.ndarray)):  # torch 2.7 cannot trace a union
                 raise TypeError(
                     f"{name} is a {type(array).__name__}. Pass a tensor or NumPy array; "
                     "rc.compact_ takes nested ones."

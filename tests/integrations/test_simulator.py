@@ -6,6 +6,7 @@ import torch
 
 import replaycompact as rc
 from replaycompact.integrations.simulator import Recorder
+from tests.conftest import compiles_calls
 
 GAMMA = 0.5
 
@@ -208,6 +209,7 @@ def test_where_a_wait_remains_without_final_observations(backend, remedy, waits)
     assert remedy == "ring" or "_move" in watch.launches
 
 
+@compiles_calls
 @pytest.mark.parametrize(
     ("finals", "compiler"),
     [(False, "aot_eager"), pytest.param(True, "inductor", marks=pytest.mark.slow)],
