@@ -116,6 +116,18 @@ def test_replays_do_what_the_calls_would_have_done(backend, options):
     assert ours.buffer.stats()["evictions"] > 0
 
 
+@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.name != "numba"], ids="-".join)
+def test_a_capture_leaves_no_memory_of_its_own_in_the_buffer(backend):
+    """A graph's memory is shared with its temporaries, and holds nothing until a replay."""
+    loop = Loop(backend, 12)
+    buffer = loop.run(loop.add).buffer
+    buffer.sample(5)
+    before = buffer.nbytes
+    with captured(backend):
+        loop.step()
+    assert buffer.nbytes == before
+
+
 @on_triton
 def test_replaying_past_the_reservation_is_reported(backend):
     loop = Loop(backend, 8)

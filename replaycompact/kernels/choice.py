@@ -54,7 +54,7 @@ def _for_gpu(device: torch.device) -> str:
         warnings.warn(
             f"replaycompact cannot use its Triton kernels on '{device}': {fault}. Data on that "
             "GPU goes through plain torch operations, which give the same results more slowly. "
-            "Pass backend='torch' to choose them without this warning.",
+            "To silence this, pass backend='torch', or to an adapter storage_device='cpu'.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import devices
 from .workspace import Workspace
 
 # `errors` holds the bits of a float32 |error|, with the sign bit set if it is not measured.
@@ -30,8 +31,8 @@ EMPTY = -1
 # rows have it, draws are uniform with no second tree to count them.
 TINY = 2.0**-126
 HUGE = (2 - 2.0**-23) * 2.0**127
-# A draw stays this share of a node's sum away from both ends, which is more than rounding
-# can move it, so it never reaches a child with no mass.
+# On Numba and torch, a draw stays this share of a node's sum away from both ends. That is more
+# than rounding can move it, so it never reaches a child with no mass.
 MARGIN = 2.0**-48
 
 SEED, SALT, DRAWS, DROPPED, NONFINITE, OVERFLOWS = range(6)  # entries of `counters`
@@ -92,7 +93,8 @@ class State:
 
         self.sums = zeros(nodes, torch.float64, device)
         self.peaks = zeros(nodes, torch.int32, device).fill_(EMPTY)  # the largest of `errors`
-        self.lows = zeros(nodes, torch.float32, device).fill_(HUGE)  # the least mass above TINY
+        # The least mass above TINY. A back end need not keep it up unless `by_buffer`.
+        self.lows = zeros(nodes, torch.float32, device).fill_(HUGE)
         self.dirty = zeros(nodes, torch.uint8, device)
 
         self.counts = zeros(envs, torch.int64, device)  # rows ever written to each lane
@@ -129,7 +131,11 @@ class State:
     def scratch(self, name: str, count: int, dtype: torch.dtype) -> Tensor:
         # One buffer for each power of two: a captured graph may hold the address of a smaller one.
         bits = (count - 1).bit_length()
-        return self.workspace._take(f"{name}{bits}", 1 << bits, dtype, self.device, 0)
+        name = f"{name}{bits}"
+        if not self.workspace._holds(name, self.device) and devices.capturing(self.device):
+            # Only a replay would zero it, so it must stay that graph's own.
+            return zeros(1 << bits, dtype, self.device)
+        return self.workspace._take(name, 1 << bits, dtype, self.device, 0)
 
     @property
     def nbytes(self) -> int:

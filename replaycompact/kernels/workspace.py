@@ -34,6 +34,9 @@ class Workspace:
         """The bytes held now."""
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
+    def _holds(self, name: str, device: torch.device) -> bool:
+        return (name, device) in self._buffers
+
     def _take(
         self,
         name: str,

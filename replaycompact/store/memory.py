@@ -5,13 +5,9 @@ from __future__ import annotations
 import psutil
 import torch
 
-
-def bookkeeping_bytes(device: torch.device) -> int:
-    """For each row: a key, an error, a mass, the key index, the tree, and a compaction's plan.
-
-    A GPU also needs room for updates: Triton's new errors, or torch's sorted keys.
-    """
-    return 8 + 4 + 4 + 8 + 2 + 4 + 8 * (device.type == "cuda")
+# A key, an error, a mass, the key index, the tree, and a compaction's plan. A GPU's updates need a
+# few bytes more, which are left out so that nothing that would fit is refused.
+BOOKKEEPING_BYTES = 8 + 4 + 4 + 8 + 2 + 4
 
 
 def free_bytes(device: torch.device) -> int:
@@ -22,7 +18,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def require(capacity: int, row_bytes: int, device: torch.device) -> None:
-    each = row_bytes + bookkeeping_bytes(device)
+    each = row_bytes + BOOKKEEPING_BYTES
     if capacity * each > (free := free_bytes(device)):
         raise MemoryError(
             f"capacity is {capacity:,}, which needs {capacity * each:,} bytes on '{device}' "

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import replaycompact as rc
+from replaycompact.kernels import state
 from tests.conftest import BACKENDS
 
 pytestmark = pytest.mark.parametrize(
@@ -51,6 +52,47 @@ def test_a_tree_with_several_top_nodes_draws_as_the_plain_one(
     everything = torch.arange(0, capacity, 1 + capacity // 1000)
     for probe in (keys, everything, torch.arange(capacity - 5, capacity)):
         assert torch.equal(ours.priorities(probe).cpu(), plain.priorities(probe))
+
+
+def seed_for(share):
+    """A seed whose first draw of one row lies at `share / 2**53` of the total mass."""
+
+    def unmixed(word):
+        for shift, factor in ((31, state.MIX_B), (27, state.MIX_A), (30, 1)):
+            word ^= (word >> shift) ^ (word >> 2 * shift)
+            word = word * pow(factor, -1, 2**64) % 2**64
+        return word
+
+    words = (unmixed(share << 11 | spare) for spare in range(2048))
+    seeds = (unmixed((word - state.SHUFFLE_ROUNDS * state.GOLDEN) % 2**64) for word in words)
+    return next(seed for seed in seeds if seed < 2**63)
+
+
+def test_a_draw_on_the_edge_between_two_groups_finds_a_row(backend):
+    if backend.interpreted:
+        pytest.skip("it takes the compiler's fused and reordered sums to round astray")
+    envs, random = 2**17 + 8, torch.Generator().manual_seed(0)
+    keys, ones = torch.tensor([20_480, 86_016, 2**17 + 5]), torch.ones(envs)
+    buffer = backend.buffer(envs, num_envs=envs, priority=rc.Proportional(alpha=1, eps=0))
+    buffer.add(ones, ones, ones, ones, ones < 0, mask=torch.isin(torch.arange(envs), keys))
+    uneven = (1 + torch.rand(12, 3, generator=random)) * torch.tensor([1e-10, 1, 1e-10])
+    for masses in (torch.tensor([1.0, 1.0, 1.0]), *uneven):
+        buffer.update_priorities(keys, masses)
+        edge, drawn = int(masses[:2].double().sum() / masses.double().sum() * 2**53), set()
+        for share in range(edge - 5, edge + 6):
+            buffer._store.state.counters[state.SEED] = seed_for(share)
+            buffer._store.state.counters[state.DRAWS] = 0
+            drawn.add(buffer.sample(1).key.item())
+        assert drawn == set(keys[1:].tolist())
+
+
+def test_the_next_change_mends_the_count_that_overlapping_draws_leave(backend):
+    buffer, one = backend.buffer(4), torch.ones(1)
+    buffer.add(one, one, one, one, one < 0)
+    buffer._store.state.bound.finished.fill_(3)
+    buffer.update_priorities([0], one)
+    assert buffer.sample(2).weight.tolist() == [1, 1]
+    assert buffer._store.state.counters[state.DRAWS] == 1
 
 
 def lanes_of(kind, slots, random):

@@ -78,7 +78,7 @@ def shared(frames: Any, optimize_memory_usage: bool) -> Any:
 
 def storage_for(agent_device: torch.device, capacity: int, row_bytes: int) -> torch.device:
     """Where `storage_device="auto"` keeps the rows."""
-    needed = capacity * (row_bytes + memory.bookkeeping_bytes(agent_device))
+    needed = capacity * (row_bytes + memory.BOOKKEEPING_BYTES)
     fits = agent_device.type == "cuda" and needed < memory.free_bytes(agent_device) / 2
     # Without Triton, a step on the GPU is hundreds of launches, and the host is faster.
     if fits and backend_name(None, agent_device) == "triton":

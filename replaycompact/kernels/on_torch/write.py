@@ -19,6 +19,7 @@ from ..state import (
     Write,
 )
 from .tree import mass_of, refresh
+from .update import sorted_keys
 
 
 def as_bytes(rows: Tensor, count: int) -> Tensor:
@@ -29,6 +30,10 @@ def as_bytes(rows: Tensor, count: int) -> Tensor:
 
 def write(state: State, write: Write) -> None:
     envs, steps, device = state.envs, write.steps or 1, state.device
+    if not state.ring:
+        sorted_keys(
+            state
+        )  # now, since memory taken during a capture is shared with its temporaries
     env = torch.arange(envs, device=device)[:, None]
     if write.order is None:
         order = torch.arange(1, steps + 1, device=device).expand(envs, steps)

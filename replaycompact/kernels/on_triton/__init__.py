@@ -2,7 +2,8 @@
 
 - programs of one launch never read what another writes, atomics aside;
 - within a program, a barrier parts a load from a store to the same address;
-- offsets are int64;
+- offsets in bytes are int64, and int32 holds only the numbers of rows, nodes and draws, which
+  stay under 2^31;
 - no size that changes from call to call is a compile-time constant, unless it is rounded to one
   of a few powers of two.
 """

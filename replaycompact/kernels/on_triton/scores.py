@@ -20,7 +20,11 @@ def open_lane(
 
 @triton.jit
 def load_scores(lane: tl.tuple, slot: tl.tensor, live: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    """Scores as unsigned integers of the same order."""
+    """Scores as unsigned integers of the same order.
+
+    `FORM` is their bytes, then `Scores`' `signed`, `infinity` and `magnitude`, and last whether a
+    lane's scores are contiguous.
+    """
     SIZE: tl.constexpr = FORM[0]
     RAW: tl.constexpr = unsigned(SIZE)
     if FORM[4]:

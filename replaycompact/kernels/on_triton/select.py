@@ -41,6 +41,7 @@ def _split(
     """
     words = tl.where(running, words, 0)
     low, high = tl.min(tl.where(running, words, _ONES)), tl.max(words)
+    # The threshold lies in [low, high]. These count the words from `low` up, and those past `high`.
     from_low, past_high = tl.full((), -1, tl.int32), tl.zeros((), tl.int32)
     while (low < high) & (past_high < need):
         middle = high - (high - low) // 2

@@ -17,12 +17,14 @@ _ENVS = tl.constexpr(256)  # whose counts one program advances
 
 
 def fans(leaves: int) -> tuple[int, ...]:
-    """Five steps of 16 children reach 2^20 leaves, and widen in turn for more.
+    """A draw takes five steps down the tree, and with 16 children to each they reach 2^20 leaves.
 
-    The top level stands for two steps: each draw sums its groups for itself.
+    Each further bit of `leaves` doubles the children of one step, in turn. The top level
+    serves two steps: a draw chooses a group of its nodes, and then a node in that group.
     """
     extra = max((leaves - 1).bit_length() - 20, 0)
-    group, bottom, middle, groups, leaf = (16 << (extra + turn) // 5 for turn in range(5))
+    doublings = [(extra + turn) // 5 for turn in range(5)]  # these add up to `extra`
+    group, bottom, middle, groups, leaf = (16 << count for count in doublings)
     return leaf, bottom, middle, groups * group
 
 
@@ -82,6 +84,8 @@ def _refresh(
     NODES: tl.constexpr,
 ) -> None:
     owner = tl.program_id(0)
+    # Draws on two streams at once can leave this count wrong, and the damage must not last.
+    tl.store(s.finished, 0, owner == 0)
     if owner < owners:
         queue, place = s.queue + owner * (BOTTOM * MIDDLE), tl.arange(0, NODES)
         # The queue's head is fetched beside its length, so that neither waits for the other.
