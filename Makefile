@@ -1,7 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: demo test test-slow bench notebooks rerun-notebooks gpu-check
+# What runs on other versions too: all but the tooling, and the adapters with heavy frameworks.
+CORE_TESTS := tests $(addprefix --ignore=tests/,benchmarks test_gpu_check.py test_notebooks.py \
+	integrations/ray integrations/torchrl)
+
+.PHONY: demo test test-slow test-oldest test-py313 bench notebooks rerun-notebooks gpu-check
 
 demo: .venv/with-cleanrl
 	$(BIN)/python integrations/cleanrl/dqn.py
@@ -12,8 +17,11 @@ test: .venv/with-dev
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-test-slow: .venv/with-dev-slow
+test-slow: .venv/with-dev-slow test-oldest test-py313
 	$(BIN)/pytest -m slow
+
+test-oldest test-py313: test-%: .venv-%/installed
+	.venv-$*/bin/python -m pytest -n 2 --dist loadgroup $(CORE_TESTS)
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks
@@ -33,4 +41,25 @@ $(BIN)/python:
 .PRECIOUS: .venv/with-%
 .venv/with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# An environment with Python $(2) and torch $(3). conda-forge's torch for the CPU is a fifth the size
+# of PyPI's, so it is used where there is a conda.
+environment = $(if $(CONDA),\
+	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(1)" --override-channels \
+		--channel conda-forge python=$(2) "pytorch=$(3)=cpu_generic*" $(4) pip,\
+	python$(2) -m venv $(1) && $(1)/bin/python -m pip install --quiet "torch==$(3)")
+
+.venv-oldest/bin/python:
+	$(call environment,.venv-oldest,3.10,2.4.0,numpy=1.24)
+
+.venv-py313/bin/python:
+	$(call environment,.venv-py313,3.13,2.10.0)
+
+.venv-oldest/installed: PINS := --requirement tests/requirements-oldest.txt
+.venv-oldest/installed: tests/requirements-oldest.txt
+
+.PRECIOUS: .venv-%/installed
+.venv-%/installed: pyproject.toml | .venv-%/bin/python
+	$(@D)/bin/python -m pip install --quiet $(PINS) --editable ".[cleanrl,sb3,gpu-check]" sb3-contrib
 	touch $@

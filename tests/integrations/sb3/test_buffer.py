@@ -13,7 +13,6 @@ pytest.importorskip("stable_baselines3")
 import gymnasium
 import stable_baselines3 as sb3
 from gymnasium import spaces
-from gymnasium.wrappers import TransformObservation
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -156,8 +155,11 @@ def test_clipping_that_differs_from_sb3s_is_announced():
 def test_an_agent_learns_from_normalized_dict_observations(n_steps):
     def halved():
         env = gymnasium.make("Pendulum-v1")
-        space = spaces.Dict(angle=spaces.Box(-1, 1, (2,)), speed=spaces.Box(-8, 8, (1,)))
-        return TransformObservation(env, lambda obs: {"angle": obs[:2], "speed": obs[2:]}, space)
+        env = gymnasium.ObservationWrapper(env)
+        env.observation = lambda obs: {"angle": obs[:2], "speed": obs[2:]}
+        parts = {"angle": spaces.Box(-1, 1, (2,)), "speed": spaces.Box(-8, 8, (1,))}
+        env.observation_space = spaces.Dict(parts)
+        return env
 
     env = VecNormalize(make_vec_env(halved, 2), norm_obs_keys=["speed"], clip_reward=np.inf)
     model = agent(env, "MultiInputPolicy", buffer={"n_steps": n_steps, "gamma": 0.99})
@@ -341,13 +343,13 @@ def test_from_sb3_keeps_every_transition_oldest_first(kind, steps):
         assert (ours.next_observations[: len(slots)] == stock.observations[(slots + 1) % 10]).all()
 
 
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")  # as newer SB3 says on loading
 def test_a_converted_agent_stays_prioritized_when_saved(tmp_path):
     model = sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=50, n_steps=3).learn(8)
     model.replay_buffer = PrioritizedReplayBuffer.from_sb3(model.replay_buffer)
     model.replay_buffer_class = PrioritizedReplayBuffer
     model.save(tmp_path / "model")
-    with pytest.warns(UserWarning, match="`n_steps=3` is ignored"):
-        assert sb3.DQN.load(tmp_path / "model").replay_buffer.store.n_step == 3
+    assert sb3.DQN.load(tmp_path / "model").replay_buffer.store.n_step == 3
 
 
 @pytest.mark.parametrize(
