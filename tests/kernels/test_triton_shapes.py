@@ -71,12 +71,12 @@ def seed_for(share):
 def test_a_draw_on_the_edge_between_two_groups_finds_a_row(backend):
     if backend.interpreted:
         pytest.skip("it takes the compiler's fused and reordered sums to round astray")
-    envs, random = 2**17 + 8, torch.Generator().manual_seed(0)
+    envs = 2**17 + 8
     keys, ones = torch.tensor([20_480, 86_016, 2**17 + 5]), torch.ones(envs)
     buffer = backend.buffer(envs, num_envs=envs, priority=rc.Proportional(alpha=1, eps=0))
     buffer.add(ones, ones, ones, ones, ones < 0, mask=torch.isin(torch.arange(envs), keys))
-    uneven = (1 + torch.rand(12, 3, generator=random)) * torch.tensor([1e-10, 1, 1e-10])
-    for masses in (torch.tensor([1.0, 1.0, 1.0]), *uneven):
+    # A third of the first total rounds up, and the second depends on the order of its sum.
+    for masses in torch.tensor([[1, 1, 1], [1.2506873e-10, 1.1748195, 4.4231403e-11]]):
         buffer.update_priorities(keys, masses)
         edge, drawn = int(masses[:2].double().sum() / masses.double().sum() * 2**53), set()
         for share in range(edge - 5, edge + 6):
