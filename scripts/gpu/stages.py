@@ -19,6 +19,7 @@ WAITS = [
     "tests/programs/test_td3_many_envs.py",
 ]
 SANITIZED = [*KERNELS, "tests/store/test_resize.py", "tests/test_nstep.py"]
+RACES = [*KERNELS, "tests/kernels/test_triton_shapes.py"]
 # Each adapter's tests are in the folder of its name, and need this module.
 ADAPTERS = {"sb3": "stable_baselines3", "torchrl": "torchrl", "cleanrl": "gymnasium"}
 
@@ -81,7 +82,7 @@ def plan(*, small: bool = False, save: Path | None = None) -> list[Stage]:
         *(benchmark(name, purpose) for name, purpose in BENCHMARKS.items()),
         benchmark("sb3_learn", "SB3's learn(), against its own buffer", [ADAPTERS["sb3"]]),
         _sanitized("memcheck", "stray and misaligned accesses", SANITIZED, small),
-        _sanitized("racecheck", "races on shared memory", KERNELS, small),
+        _sanitized("racecheck", "races on shared memory", RACES, small),
     ]
 
 
