@@ -8,17 +8,17 @@ from collections.abc import Collection
 
 from .state import State
 
-_COMPILERS = ("numba",)
+Row = tuple[tuple[tuple[int, int], ...], int]  # the arguments of `State.add_rows`
 
 
-def warm_up(backend: str, state: State, row_bytes: int, extras: Collection[str]) -> None:
+def warm_up(backend: str, state: State, row: Row, extras: Collection[str]) -> None:
     """Compile or load the kernels of a store with such rows, and leave the store as it is.
 
     Args:
         extras: Those of `Backend`'s `"fold"`, `"share"` and `"append"` that it will call too.
     """
-    if backend in _COMPILERS:
-        importlib.import_module(f"..on_{backend}.warm", __name__).warm_up(state, row_bytes, extras)
+    if backend != "torch":
+        importlib.import_module(f"..on_{backend}.warm", __name__).warm_up(state, row, extras)
 
 
 def warm_up_cpu_compaction() -> None:

@@ -80,6 +80,7 @@ class RowStore(Lanes):
             by_buffer=self.law.by_buffer,
         )
         if self.layout:
+            self.warm_up(self.layout, state=state)  # a GPU's kernels depend on the capacity
             state.add_rows(self.layout.places, self.layout.row_bytes)
         return state
 
@@ -97,9 +98,10 @@ class RowStore(Lanes):
         self.state.add_rows(layout.places, layout.row_bytes)
         self.layout = layout
 
-    def warm_up(self, layout: Layout, *extras: str) -> None:
+    def warm_up(self, layout: Layout, *extras: str, state: State | None = None) -> None:
         """Compile what these rows will need. A stage in front names the kernels that it adds."""
-        warm_up(self.backend, self.state, layout.row_bytes, (*self.extra_kernels, *extras))
+        row = layout.places, layout.row_bytes
+        warm_up(self.backend, state or self.state, row, (*self.extra_kernels, *extras))
 
     def set_beta(self, beta: float) -> None:
         beta = checks.real("beta", beta, 0, 1)

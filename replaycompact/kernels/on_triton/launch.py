@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from .ahead import compile_ahead
+
 _HIGH = tl.constexpr(2**62)
 
 
@@ -39,10 +41,12 @@ class Kernel:
         key = device, warps, self._constants(args), self._takes_store and args[0][:2], *dtypes
         # Triton launches on the current device, whichever one the pointers belong to.
         with torch.cuda.device(-1 if device.index is None else device.index):
-            if (compiled := self._compiled.get(key)) is None:
-                self._compiled[key] = self._jit[grid](*args, num_warps=warps)
-            else:
+            if (compiled := self._compiled.get(key)) is not None:
                 compiled[(*grid, 1, 1)[:3]](*args)
+            elif device.type == "meta":  # a rehearsal
+                compile_ahead(self._jit, grid, args, warps)
+            else:
+                self._compiled[key] = self._jit[grid](*args, num_warps=warps)
 
 
 @Kernel

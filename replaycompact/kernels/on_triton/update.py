@@ -1,6 +1,5 @@
 """From keys to rows, and new errors for them, which the tree's refresh puts in place."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,7 +15,7 @@ _BLOCK = tl.constexpr(128)
 
 
 def find(state: State, keys: Tensor) -> Tensor:
-    size, positions = keys.shape[0], torch.empty_like(keys)
+    size, positions = keys.shape[0], keys.new_empty(keys.shape)
     grid = (cdiv(size, _BLOCK.value),)
     _find(grid, state.device, header(state), keys, positions, size, state.ring)
     return positions
