@@ -36,6 +36,20 @@ def test_a_missing_extra_names_the_command_that_installs_it(module, monkeypatch)
     assert extra in PROJECT["optional-dependencies"]
 
 
+@pytest.mark.parametrize(("extra", "old"), [("sb3", "2.6.0"), ("torchrl", "0.9.2")])
+def test_a_framework_that_is_too_old_names_the_version_needed(extra, old, tmp_path, monkeypatch):
+    module = f"replaycompact.integrations.{extra}"
+    package = NEEDS[module][0]
+    (tmp_path / f"{package}.py").touch()
+    (record := tmp_path / f"{package}-{old}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {package}\nVersion: {old}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    floor = PROJECT["optional-dependencies"][extra][0].partition(">=")[2]
+    with pytest.raises(ImportError, match=f"needs {package} {floor} or later, and this is {old}"):
+        importlib.import_module(module)
+
+
 def test_nothing_advises_installing_by_name():
     """The project is not on PyPI, where its name could be anyone's."""
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
