@@ -89,6 +89,19 @@ def test_nothing_is_compiled_after_the_first_add(loads, kind):
         live_a_whole_life(buffer)
 
 
+@pytest.mark.parametrize("kind", ["n-step", "frames", "sequences"])
+def test_the_first_add_waits_once_for_all_of_its_kernels(loads, monkeypatch, kind):
+    before_each_wait = []
+
+    def fingerprint(real=bundles.fingerprint):
+        before_each_wait.append(list(loads))
+        return real()
+
+    monkeypatch.setattr(bundles, "fingerprint", fingerprint)
+    add(BUFFERS[kind](), 0)
+    assert before_each_wait == [[]]
+
+
 @pytest.mark.parametrize("kind", ["plain", "frames", "sequences"])
 def test_nothing_is_compiled_after_a_load(request, tmp_path, kind):
     saved = BUFFERS[kind]()
