@@ -49,9 +49,9 @@ def header(state: State) -> Store:
             "queue_lengths": s.fans[3],
             "finished": 1,
         }
-        state.bound = Store(
+        state.bound = Store._make([
             *hide(s.envs, s.slots), s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows,
             *hide(middle, top), index, s.counts, s.lengths, s.settled, s.counters, s.law, s.taken,
             *[s.workspace._take(n, size, torch.int32, s.device, 0) for n, size in sizes.items()],
-        )  # fmt: skip
+        ])  # fmt: skip
     return state.bound

@@ -29,12 +29,12 @@ def select_long(
     grid = envs, cdiv(scores.slots, chunk)
     bins = workspace._take("bins", envs * digits * 256, torch.int32, device).zero_()
     tallies = workspace._take("tallies", envs * grid[1] * 4, torch.int32, device)
-    chunks = grid, device, *lanes, chunk, bins
+    chunks = *lanes, chunk, bins
     for digit in range(digits):
-        _chunk_histogram(*chunks, keep, digit, BLOCK, warps=WARPS)
-    _chunk_tally(*chunks, tallies, keep, BLOCK, warps=WARPS)
+        _chunk_histogram(grid, device, *chunks, keep, digit, BLOCK, warps=WARPS)
+    _chunk_tally(grid, device, *chunks, tallies, keep, BLOCK, warps=WARPS)
     pairs = plan.pairs, plan.counts, plan.pitch
-    _chunk_pairs(*chunks, tallies, keep, *pairs, BLOCK, WARPS, CHUNKS, warps=WARPS)
+    _chunk_pairs(grid, device, *chunks, tallies, keep, *pairs, BLOCK, WARPS, CHUNKS, warps=WARPS)
 
 
 @triton.jit
