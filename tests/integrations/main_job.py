@@ -60,7 +60,8 @@ def on_triton():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "__call__", record)
         yield
-    assert set(devices) == {"cuda"}, "no Triton kernel ran on the GPU"
+    # A call on the meta device only compiles its kernel.
+    assert set(devices) - {"meta"} == {"cuda"}, "no Triton kernel ran on the GPU"
 
 
 @contextlib.contextmanager
