@@ -12,7 +12,7 @@ from tests.conftest import BACKENDS
 from tests.store.model import add, names
 
 pytestmark = pytest.mark.parametrize(
-    "backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join
+    "backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join, indirect=True
 )
 
 READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "tolist"}

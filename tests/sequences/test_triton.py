@@ -7,7 +7,9 @@ from tests.kernels.test_triton import watched
 from tests.sequences.model import make
 
 
-@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join)
+@pytest.mark.parametrize(
+    "backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join, indirect=True
+)
 @pytest.mark.parametrize(("slots", "retention"), [(8, rc.KeepTop()), (2, rc.KeepNewest())])
 def test_an_add_is_four_launches_with_no_wait_and_no_allocation(backend, slots, retention):
     buffer = make(backend, 2 * slots, 2, 1, num_envs=2, retention=retention)
