@@ -376,7 +376,8 @@ def test_what_a_busy_handle_leaves_waiting_arrives_without_a_flush(make):
 def test_batches_are_the_callers_own(make):
     buffer = make(40_000, 1)
     put(buffer, range(20_000))
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         first, second = buffer.sample(20_000), buffer.sample(20_000)  # via the object store
     for leaf in torch.utils._pytree.tree_leaves(first):
         assert leaf.is_contiguous() and leaf.untyped_storage().nbytes() == leaf.nbytes
