@@ -43,8 +43,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
-# An environment with Python $(2) and torch $(3). conda-forge's torch for the CPU is a fifth the size
-# of PyPI's, so it is used where there is a conda.
+# An environment with Python $(2) and torch $(3). conda-forge's torch for the CPU is gigabytes
+# smaller than PyPI's, so it is used where there is a conda.
 environment = $(if $(CONDA),\
 	$(CONDA) create --quiet --yes --prefix "$(CURDIR)/$(1)" --override-channels \
 		--channel conda-forge python=$(2) "pytorch=$(3)=cpu_generic*" $(4) pip,\

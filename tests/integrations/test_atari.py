@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_map
 
 pytest.importorskip("ale_py")
 pytest.importorskip("cv2")
+pytest.importorskip("gymnasium", "1.1")
 pytest.importorskip("stable_baselines3")
 
 import ale_py
