@@ -75,7 +75,7 @@ class ReplayBuffer(Front[Batch, Parts]):
         store = (
             RowStore(*rows) if frames is None else FrameStore(*rows, frames=frames, n_step=n_step)
         )
-        store.slack = n_step - 1
+        store.fill.hold_back(n_step - 1)
         self._install(Parts(store, None, n_step, gamma, narrowed, sample_device, fixed=False))
 
     def _install(self, parts: Parts) -> None:
@@ -194,6 +194,8 @@ class ReplayBuffer(Front[Batch, Parts]):
     ) -> Write:
         """The arguments as the kernels take them. The first that pass fix the layout."""
         store, device = self._store, self._store.device
+        if store.journal.owed:
+            store.recover()
         lead = (store.envs,) if steps is None else (store.envs, steps)
         if (layout := store.layout and store.layout.served) is None:
             layout = transitions.layout_of(values, len(lead), self._storage_dtypes)
@@ -207,7 +209,7 @@ class ReplayBuffer(Front[Batch, Parts]):
         if not self._fixed:
             store.refuse_capture("The first add allocates the rows", "Add a step")
             if store.layout is None or store.layout.served.fields != layout.fields:
-                self._define(layout)
+                self._define(layout, fixed=True)
             self._fixed = True
         if self._folder is not None:
             return Write(sources, steps, td_error, mask)
@@ -215,19 +217,23 @@ class ReplayBuffer(Front[Batch, Parts]):
         sources.append(sources[transitions.TERMINATED + 1])
         return Write(sources, steps, td_error, mask, None, len(sources) - 1, self._gamma)
 
-    def _define(self, layout: Layout) -> None:
+    def _define(self, layout: Layout, *, fixed: bool = False) -> None:
         store, n, old = self._store, self._n_step, self._store.layout
         layout = store.packed(layout)
         folder = Folder(store, layout, n, self._gamma) if n > 1 else None
-        # Rows declared without extras are still empty, and both sets may not fit at once.
-        store.state.add_rows((), 0)
-        try:
+
+        def allocate() -> None:
+            # Rows declared without extras are still empty, and both sets may not fit at once.
+            store.state.add_rows((), 0)
             store.define(layout)
-        except BaseException:
-            if old is not None:
-                store.state.add_rows(old.places, old.row_bytes)
-            raise
-        self._folder, self._stage = folder, first_stage(store, folder)
+
+        def install_or_undo() -> None:
+            if store.layout is layout:
+                self._folder, self._stage, self._fixed = folder, first_stage(store, folder), fixed
+            else:
+                store.state.add_rows(*((old.places, old.row_bytes) if old else ((), 0)))
+
+        store.journal.attempt(allocate, install_or_undo)
 
     def end_episodes(self, mask: Any = None) -> None:
         """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
@@ -241,6 +247,7 @@ class ReplayBuffer(Front[Batch, Parts]):
         if mask is not None:
             mask = inputs.numbers("mask", mask, (store.envs,), torch.bool, store.device)
         with store.lock:
+            store.recover()
             if self._folder is not None:
                 self._folder.end_episodes(mask)
 

@@ -52,13 +52,15 @@ class Front(Persistent[Parts], Generic[Kind, Parts]):
             known = None if store.layout is None else store.layout.served
             return compiled.sample(self._handle, self._kind, known, batch_size, beta, out, served)
         size = checks.integer("batch_size", batch_size, 1, 2**30)
-        layout, device = store.require_rows().served, store.device
-        targets = None if out is None else serving.targets_in(self._kind, out, layout, size, served)
-        if targets is not None and served == device and not layout.narrowed:
-            drawn = targets
-        else:
-            drawn = serving.empty(layout, size, device)
-        store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
+        with store.lock:  # or another thread could load rows of another layout meanwhile
+            layout, device, targets = store.require_rows().served, store.device, None
+            if out is not None:
+                targets = serving.targets_in(self._kind, out, layout, size, served)
+            if targets is not None and served == device and not layout.narrowed:
+                drawn = targets
+            else:
+                drawn = serving.empty(layout, size, device)
+            store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
         if out is None or targets is None:
             return serving.batch_of(self._kind, layout, drawn, served)
         if drawn is targets:
@@ -99,11 +101,9 @@ class Front(Persistent[Parts], Generic[Kind, Parts]):
         return self._read(checks.integer("size", size, 1))
 
     def _read(self, size: int | None) -> Iterator[Kind]:
-        for columns, key in self._store.read(size):
-            assert self._store.layout is not None
-            weight = torch.ones_like(key, dtype=torch.float32)
-            layout = self._store.layout.served
-            yield serving.batch_of(self._kind, layout, [*columns, weight, key], self._sample_device)
+        for layout, columns, key in self._store.read(size):
+            tensors = [*columns, torch.ones_like(key, dtype=torch.float32), key]
+            yield serving.batch_of(self._kind, layout.served, tensors, self._sample_device)
 
     def stats(self) -> dict[str, float]:
         """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""

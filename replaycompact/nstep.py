@@ -42,16 +42,18 @@ class Folder:
             returns=make(torch.float32, envs, n),
             discounts=make(torch.float32, envs, n),
             order=make(torch.int32, envs, n),
+            journal=store.journal,
         )
         p.powers.copy_(p.powers.new_tensor([gamma**k for k in range(n + 1)]))
         sources = [*[held.expand(envs, n, -1) for held in p.held], p.returns, p.discounts]
-        self._finished = Write(sources, n, p.errors.view(torch.float32), p.order)
+        self.finished = Write(sources, n, p.errors.view(torch.float32), p.order)
         self._never = make(torch.bool, envs)
 
     def add(self, step: Write) -> None:
         """Take one step, whose sources end with its reward."""
         *held, reward = step.sources
         ends = held[TERMINATED - REWARD].contiguous(), held[TRUNCATED - REWARD].contiguous()
+        self.store.begin_write()
         self._fold(Write(held, None, step.errors, step.order), reward.contiguous(), ends)
 
     def extend(self, write: Write) -> None:
@@ -61,16 +63,15 @@ class Folder:
     def end_episodes(self, mask: Tensor | None) -> None:
         """Finish the waiting rows of these lanes, as if their last step had been truncated."""
         mask = ~self._never if mask is None else mask
-        self.store.pay()
+        self.store.begin_write()
         self.pending.held[TRUNCATED - REWARD].view(-1).masked_fill_(mask, 1)
         self._fold(None, self.pending.returns, (self._never, mask))
 
     def _fold(self, step: Write | None, reward: Tensor, ends: tuple[Tensor, Tensor]) -> None:
-        self.store.pay()
         self.store.kernels.fold(self.pending, step, reward, ends)
         steps, masked = (0, True) if step is None else (1, step.order is not None)
         try:
-            self.store.release(self._finished, steps, masked=masked)
+            self.store.release(self.finished, steps, masked=masked)
         except Exception as error:
             add_note(error, "The step itself was taken, so do not add it again.")
             raise

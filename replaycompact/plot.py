@@ -24,6 +24,7 @@ def plot(store: RowStore, ax: Axes | None) -> Axes:
     if not isinstance(ax, Axes | None):
         raise TypeError(f"ax is a {type(ax).__name__}. Pass one matplotlib Axes, or None.")
     with store.lock:
+        store.recover()
         ages, errors, measured = (part.cpu().numpy() for part in ages_and_errors(store.state))
     if ax is None:
         ax = pyplot.subplots(layout="constrained")[1]

@@ -93,12 +93,14 @@ class _Draws:
         store, size = self.buffer._store, self._size
         if served not in self.stages:
             self.stages[served] = Stage(store.device, served, self._streams)
-        layout, stage = store.require_rows().served, self.stages[served]
-        forms = [(column.stored, (size, *column.shape)) for column in layout.columns]
-        *columns, weight, key = stage.open(
-            (*forms, (torch.float32, (size,)), (torch.int64, (size,)))
-        )
-        store.sample(columns, weight, key, None)
+        stage = self.stages[served]
+        with store.lock:  # or another thread could load rows of another layout meanwhile
+            layout = store.require_rows().served
+            forms = [(column.stored, (size, *column.shape)) for column in layout.columns]
+            *columns, weight, key = stage.open(
+                (*forms, (torch.float32, (size,)), (torch.int64, (size,)))
+            )
+            store.sample(columns, weight, key, None)
         stage.seal()
         with stage.delivered() as arrays:
             return serving.batch_of(Batch, layout, [array.clone() for array in arrays], served)

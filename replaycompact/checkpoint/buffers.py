@@ -12,7 +12,7 @@ from ..frames.store import FrameStore
 from ..kernels.state import Pending
 from ..nstep import Folder
 from ..store.rows import RowStore
-from . import audit, frames, settings, stores
+from . import audit, deferred, frames, settings, stores
 from .settings import Choices
 from .snapshot import Array, Snapshot, dtype_name, dtype_named, parsing, whole
 
@@ -31,7 +31,6 @@ class Parts(NamedTuple):
 
 def capture(parts: Parts) -> Snapshot:
     """Hold the store's lock from now until the snapshot has been read."""
-    parts.store.pay()
     snapshot = stores.capture(parts.store)
     snapshot.settings["buffer"] = {
         "n_step": parts.n_step,
@@ -39,10 +38,11 @@ def capture(parts: Parts) -> Snapshot:
         "storage_dtypes": {path: dtype_name(dtype) for path, dtype in parts.storage_dtypes.items()},
         "sample_device": str(parts.sample_device) if _serves_elsewhere(parts) else None,
         "fixed": parts.fixed,
-        "fill_bound": [parts.store.bound, parts.store.exact],
+        "fill_bound": [parts.store.fill.most, parts.store.fill.exact],
     }
     if parts.folder is not None:
         snapshot.arrays |= {n: Array.of(t) for n, t in _waiting(parts.folder.pending).items()}
+        deferred.capture(snapshot, parts.store, _finished(parts.folder.pending))
     if isinstance(parts.store, FrameStore):
         frames.capture(parts.store, snapshot)
     return snapshot
@@ -76,7 +76,8 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
     store = (
         frames.restore_rows(snapshot, choices, n) if shared else stores.restore(snapshot, choices)
     )
-    store.slack, folder = n - 1, None
+    store.fill.hold_back(n - 1)
+    folder = None
     snapshot.require(fixed or not store.state.counts.any(), "it has rows, but no fixed fields")
     if store.layout is not None and n > 1:
         folder = Folder(store, store.layout, n, gamma)
@@ -84,15 +85,17 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
             tensor.copy_(snapshot.fill(name, tensor.contiguous()))
         audit.cursors(snapshot, folder.pending)
         filled = int((store.state.lengths + folder.pending.counts).max())
-        store.bound, store.exact = max(bound, filled), bool(exact)
+        store.fill.restart(store.state.slots, max(bound, filled), exact=bool(exact))
+        finished = folder.finished
+        deferred.restore(snapshot, store, _finished(folder.pending), lambda: finished)
     if isinstance(store, FrameStore):
         store.pending = folder.pending if folder else None
         frames.restore_pool(snapshot, store)
     return Parts(store, folder, n, gamma, narrowed, served, fixed)
 
 
-def restore_into(parts: Parts, snapshot: Snapshot) -> Parts:
-    """The saved parts, around the same store object. Hold its lock until they are installed."""
+def restore_into(parts: Parts, snapshot: Snapshot) -> tuple[RowStore, Parts]:
+    """The saved store, and the saved parts around the store object that is to take it over."""
     choices = stores.choices_of(parts.store)._replace(sample_device=parts.sample_device)
     if (shared := "frames" in snapshot.settings) != isinstance(parts.store, FrameStore):
         raise ValueError(
@@ -103,10 +106,9 @@ def restore_into(parts: Parts, snapshot: Snapshot) -> Parts:
     fresh = restore(snapshot, choices)
     unsettled = () if parts.fixed and fresh.fixed else ("extras",)
     stores.check_alike(parts.store, fresh.store, ignore=unsettled)
-    stores.take_over(parts.store, fresh.store)
     if fresh.folder is not None:
         fresh.folder.store = parts.store
-    return fresh._replace(store=parts.store)
+    return fresh.store, fresh._replace(store=parts.store)
 
 
 def _serves_elsewhere(parts: Parts) -> bool:
@@ -117,6 +119,10 @@ def _waiting(pending: Pending) -> dict[str, Tensor]:
     arrays = {name: getattr(pending, name) for name in ("heads", "counts", "rewards", "errors")}
     arrays |= {f"column{i}": held for i, held in enumerate(pending.held)}
     return {f"pending.{name}": tensor for name, tensor in arrays.items()}
+
+
+def _finished(pending: Pending) -> dict[str, Tensor]:
+    return {name: getattr(pending, name) for name in ("order", "returns", "discounts")}
 
 
 def _check_fields(entry: Any, narrowed: dict[str, torch.dtype], fixed: bool) -> None:

@@ -20,7 +20,7 @@ from .snapshot import FRAMES_VERSION, Array, Snapshot, parsing, whole
 
 def capture(store: FrameStore, snapshot: Snapshot) -> None:
     layout = store.layout and settings.describe_layout(store.layout.served)
-    snapshot.version = FRAMES_VERSION
+    snapshot.version = max(snapshot.version, FRAMES_VERSION)
     snapshot.settings["frames"] = {
         "options": dataclasses.asdict(store.frames),
         "layout": layout,

@@ -13,7 +13,7 @@ import torch
 from ..retention import Retention
 from ..store.rows import RowStore
 from ..versions import Self
-from . import archive, dicts, settings
+from . import archive, dicts, settings, stores
 from .atomic import PathLike, replacing
 from .settings import Choices
 from .snapshot import Snapshot
@@ -34,6 +34,7 @@ class Persistent(ABC, Generic[Parts]):
     def _install(self, parts: Parts) -> None: ...
 
     def _capture(self) -> Snapshot:
+        self._store.recover()
         return self._saving.capture(self._parts())
 
     def save(self, path: PathLike) -> None:
@@ -79,7 +80,12 @@ class Persistent(ABC, Generic[Parts]):
         """
         with self._store.lock:
             self._store.warn_of_graphs("load_state_dict")
-            self._install(self._saving.restore_into(self._parts(), dicts.from_dict(state_dict)))
+            self._store.recover()
+            saved, parts = self._saving.restore_into(self._parts(), dicts.from_dict(state_dict))
+            # The saved store's journal becomes this one's, with whatever it still owes.
+            saved.journal.finish(
+                lambda: stores.take_over(self._store, saved), lambda: self._install(parts)
+            )
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         served = None if self._sample_device == self._store.device else self._sample_device

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# A file has the lowest version that describes it. A reader of version 1 would take the cells of
-# shared frames for observations.
-FORMAT, FRAMES_VERSION, VERSION = "replaycompact", 2, 2
+# A file has the lowest version that describes it. An older reader would take the cells of shared
+# frames for observations, and would lose deferred rows.
+FORMAT, FRAMES_VERSION, DEFERRED_VERSION, VERSION = "replaycompact", 2, 3, 3
 # Small enough to stay in cache from one pass over a part to the next.
 PART_BYTES = 1 << 22
 

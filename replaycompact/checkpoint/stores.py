@@ -18,6 +18,7 @@ _SMALL = ("counts", "lengths", "counters", "law")
 
 def capture(store: RowStore) -> Snapshot:
     """Hold the store's lock from now until the snapshot has been read."""
+    store.recover()
     state, count = store.state, len(store)
     described = {
         "capacity": state.capacity,

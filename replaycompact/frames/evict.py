@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..kernels import Backend
-from ..kernels.finish import finish
 from ..kernels.on_torch.evict import ages, by_lane
-from ..kernels.spans import Plan, Span
+from ..kernels.spans import Plan
 from ..kernels.state import State
 from ..retention import Retention
+from ..store.evict import move_rows
 from .options import SharedFrames
 
 # Of the pool's margin over one frame a row, the rest is left for the episodes' first frames.
@@ -65,12 +65,8 @@ def cut(kernels: Backend, state: State, places: Tensor, keep: Tensor) -> None:
     steps: list[Callable[[], object]] = []
     if not state.ring and state.slots > 1:
         plan = _plan(state, places < keep[:, None], keep)
-        spans = [
-            Span(array.data_ptr(), size, size * state.envs, size, (), array)
-            for array, size in state.per_row().values()
-        ]
-        steps.append(lambda: kernels.move(plan, spans, [False] * len(spans)))
-    finish(*steps, lambda: state.lengths.copy_(keep), lambda: kernels.settle(state))
+        steps.append(lambda: move_rows(kernels, state, plan))
+    state.journal.finish(*steps, lambda: state.lengths.copy_(keep), lambda: kernels.settle(state))
 
 
 def _plan(state: State, kept: Tensor, keep: Tensor) -> Plan:

@@ -10,7 +10,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ..kernels.finish import finish
 from ..kernels.pool import Pool, frame_bytes
 from ..kernels.state import Pending, State, Write
 from ..store import memory
@@ -40,7 +39,8 @@ class FrameStore(RowStore):
         if not isinstance(frames, SharedFrames):
             raise TypeError(f"frames is {frames!r}. Pass rc.SharedFrames(stack=4, dim=0), or None.")
         super().__init__(*arguments)
-        self.frames, self.slack = frames, n_step - 1
+        self.frames = frames
+        self.fill.hold_back(n_step - 1)
         self.pending: Pending | None = None  # the steps that wait for their n-step return
         self.pool = cast(Pool, None)  # until there is a layout
         self.frame_evictions = 0
@@ -88,6 +88,7 @@ class FrameStore(RowStore):
         """Keep a step's new frames, and give back the step with cells in place of its stacks."""
         assert self.layout is not None
         self.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
+        self.recover()
         if not self._gauge.has_room():
             self._find_room(step.order)
         self._gauge.book(self.pool.room)
@@ -120,7 +121,8 @@ class FrameStore(RowStore):
             used = in_use(pool, self.users())
             if int((counts := used.sum(1)).max()) > pool.cells - wanted:
                 self._warn_of_overlap(counts)
-                self.exact = self._has_rows = False
+                self._has_rows = False
+                self.fill.doubt()
                 self.frame_evictions += self._trim(self.state, pool.cells - wanted)
                 self.compactions += 1
                 used = in_use(pool, self.users())
@@ -147,11 +149,12 @@ class FrameStore(RowStore):
         places = evict.places(self.kernels, state, by, slots_for(recent, state.slots))
         keep = rows_that_fit(self.pool, self.users(state), places, budget)
         if lost := int((state.lengths - keep).sum()):
-            self._change(evict.cut, self.kernels, state, places, keep)
+            evict.cut(self.kernels, state, places, keep)
         return lost
 
     def _run_length(self) -> int:
-        return evict.run_length(self.frames, self.slack + 1, self.retention, self.state.slots)
+        n_step = self.fill.rows_held + 1
+        return evict.run_length(self.frames, n_step, self.retention, self.state.slots)
 
     def scores(self, state: State) -> int | Tensor:
         assert self.layout is not None
@@ -159,34 +162,34 @@ class FrameStore(RowStore):
         run = self._run_length()
         return by if run == 1 else evict.best_of_runs(self.kernels, state, by, run)
 
-    def compact(self, keep: int) -> None:
-        with self.lock:
-            super().compact(keep)
-            if self.layout is not None:
-                with self.stopwatch.running():
-                    self._gauge.reset(0)
-                    free_all_but(self.pool, in_use(self.pool, self.users()))
+    def _compact(self, keep: int) -> None:
+        super()._compact(keep)
+        if self.layout is not None:
+            with self.stopwatch.running():
+                self._gauge.reset(0)
+                free_all_but(self.pool, in_use(self.pool, self.users()))
 
-    def move_in(self, state: State, bound: int) -> None:
+    def move_in(self, state: State, most: int) -> None:
         if self.layout is None:
-            return super().move_in(state, bound)
+            return super().move_in(state, most)
         pool = self._new_pool(state, self.layout)
         lost = self._trim(state, pool.cells - self._most)
         pinned = moving.move_frames(self.pool, pool, self.users(state))
-        evictions, exact = self.frame_evictions + lost, self.exact and not lost
+        evictions, exact = self.frame_evictions + lost, self.fill.exact and not lost
 
         def switch() -> None:
             for cells, renumbered in pinned:
                 cells.copy_(renumbered)
             self._gauge.reset(0)
             self.pool, self.frame_evictions, self._drawn = pool, evictions, None
-            self.adopt(state, bound, exact=exact)
+            self.adopt(state, most, exact=exact)
 
-        self._change(finish, switch)
+        self.journal.finish(switch)
 
     def sample(self, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: Any) -> None:
         size, stack = key.shape[0], self.frames.stack
         with self.lock:
+            self.require_rows()
             if self._drawn is None or self._drawn[0].shape[1] != size:
                 with torch.inference_mode(False):
                     flat = self.state.scratch("cells", 2 * size * stack, torch.int32)

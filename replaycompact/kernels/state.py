@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .. import devices
+from .journal import Journal
 from .workspace import Workspace
 
 # `errors` holds the bits of a float32 |error|, with the sign bit set if it is not measured.
@@ -73,6 +74,7 @@ class State:
         *,
         ring: bool,
         by_buffer: bool,
+        journal: Journal | None = None,
     ) -> None:
         self.envs, self.slots, self.capacity = envs, slots, envs * slots
         self.fans, self.device, self.ring, self.by_buffer = fans, device, ring, by_buffer
@@ -108,7 +110,7 @@ class State:
         self.counters = zeros(OVERFLOWS + 1, torch.int64, device)
         self.law = zeros(BETA + 1, torch.float64, device)  # mass = (max(e, floor) + eps)^alpha
 
-        self.workspace = Workspace()
+        self.workspace, self.journal = Workspace(), journal or Journal()
         self.bound: Any = None  # whatever the back end derives from the above
 
     def add_rows(self, columns: tuple[tuple[int, int], ...], row_bytes: int) -> None:
@@ -201,4 +203,5 @@ class Pending:
     returns: Tensor
     discounts: Tensor
     order: Tensor
+    journal: Journal
     bound: Any = None

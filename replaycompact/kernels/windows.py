@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .journal import Journal
+
 
 class Track(NamedTuple):
     """One column of a window, in bytes."""
@@ -62,5 +64,8 @@ class Stage:
     # The results of the last call.
     discounts: Tensor  # float32 [envs]
     order: Tensor  # int32 [envs, 2], as `Write.order`
-    cells: Tensor  # int64 [envs, 2]: where the step went, or -1, and whether a window began
+    # int64 [envs, 2]: where the step went, or -1, and twice `calls` plus whether a window began
+    cells: Tensor
+    journal: Journal
+    calls: int  # of `append`, where a back end counts them
     bound: Any = None  # whatever the back end derives from the above

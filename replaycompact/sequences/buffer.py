@@ -60,7 +60,7 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         priority = Proportional() if priority is None else priority
         retention = default_retention() if retention is None else retention
         store = RowStore(capacity, num_envs, device, priority, retention, seed, backend)
-        store.slack = 1  # the open window
+        store.fill.hold_back(1)  # the open window
         self._install(Parts(store, None, chosen, sample_device))
 
     def _install(self, parts: Parts) -> None:
@@ -135,6 +135,8 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         self, given: tuple[Any, ...], td_error: Any, mask: Any, steps: tuple[int, ...]
     ) -> tuple[Cutter, list[Tensor], Tensor | None, Tensor | None]:
         """The arguments as the kernels take them. The first that pass fix the layout."""
+        if self._store.journal.owed:
+            self._store.recover()
         store, cutter, values = self._store, self._cutter, dict(zip(_ARGUMENTS, given, strict=True))
         lead = (store.envs, *steps)
         store.refuse_capture("A SequenceBuffer may compact at any step", "Add steps")
@@ -149,8 +151,14 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         layout = windows.layout_of(values, len(lead), self.length, self._settings.storage_dtypes)
         cutter = Cutter(store, layout, self._settings)
         sources = cutter.sources(values, lead)
-        store.define(layout)
-        self._cutter = cutter
+
+        def install_or_undo() -> None:
+            if store.layout is layout:
+                self._cutter = cutter
+            else:
+                store.state.add_rows((), 0)
+
+        store.journal.attempt(lambda: store.define(layout), install_or_undo)
         return cutter, sources, td_error, mask
 
     def end_episodes(self, mask: Any = None) -> None:
@@ -161,6 +169,7 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         if mask is not None:
             mask = inputs.numbers("mask", mask, (self.num_envs,), torch.bool, self.device)
         with self._store.lock:
+            self._store.recover()
             if self._cutter is not None:
                 self._cutter.end_episodes(mask)
 

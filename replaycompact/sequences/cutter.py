@@ -61,6 +61,8 @@ class Cutter:
             discounts=make(torch.float32, envs),
             order=make(torch.int32, envs, 2),
             cells=make(torch.int64, envs, 2),
+            journal=store.journal,
+            calls=0,
         )
         self.store, self.steps = store, step_layout(layout)
         self.measured = self.warned = False  # whether any step came with an error, or broke
@@ -99,7 +101,7 @@ class Cutter:
             truncated=sources[-2].contiguous(),
             mask=mask,
         )
-        self.store.pay()
+        self.store.begin_write()
         self.measured |= error is not None
         self.store.kernels.append(s, step)
         self._release(1)
@@ -107,31 +109,32 @@ class Cutter:
             self.breaks()
 
     def end_episodes(self, mask: Tensor | None) -> None:
-        self.store.pay()
+        self.store.begin_write()
         close(self.stage, self._true if mask is None else mask)
         self._release(0)
 
     def _release(self, steps: int) -> None:
         if self._host is not None and not self._host[0].any():
-            self.store.bound += steps  # as `release` would have counted the open windows
-            self.store.exact = False
-            return
-        write = self._finished
-        if self.measured:
-            mixed = window_errors(self._errors.view(torch.float32), self._valid, self.eta)
-            lacking = (self._errors == NO_ERROR).any(-1)
-            mixed.view(torch.int32).masked_fill_(lacking, NO_ERROR)
-            write = write._replace(errors=mixed)
+            return self.store.release_none(steps)
+        write = self.finished()
         try:
             self.store.release(write, steps, masked=True)
         except Exception as error:
             add_note(error, "The step itself was taken, so do not add it again.")
             raise
 
+    def finished(self) -> Write:
+        """The windows that `stage.order` marks, with their errors."""
+        if not self.measured:
+            return self._finished
+        mixed = window_errors(self._errors.view(torch.float32), self._valid, self.eta)
+        mixed.view(torch.int32).masked_fill_((self._errors == NO_ERROR).any(-1), NO_ERROR)
+        return self._finished._replace(errors=mixed)
+
     def valid_steps(self, keys: Tensor) -> Tensor:
         """The `valid` of these stored windows, and all False for those that are gone."""
+        positions = self.store.find(keys)
         state, place = self.store.state, self.stage.entries[-2].place
-        positions = self.store.kernels.find(state, keys)
         rows = state.rows.view(-1, state.row_bytes).view(torch.bool)
         return rows[:, place : place + self.stage.length][positions] & (positions >= 0)[:, None]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import checks, declared, transitions
-from ..checkpoint import settings, stores
+from ..checkpoint import deferred, settings, stores
 from ..checkpoint.settings import Choices
 from ..checkpoint.snapshot import Array, Snapshot, dtype_name, dtype_named, parsing
 from ..store.layout import Layout
@@ -45,7 +45,6 @@ def checked(
 def capture(parts: Parts) -> Snapshot:
     """Hold the store's lock from now until the snapshot has been read."""
     store, cutter, chosen, served = parts
-    store.pay()
     snapshot = stores.capture(store)
     snapshot.settings["sequences"] = chosen._asdict() | {
         "storage_dtypes": {path: dtype_name(d) for path, d in chosen.storage_dtypes.items()},
@@ -54,6 +53,7 @@ def capture(parts: Parts) -> Snapshot:
     }
     if cutter is not None:
         snapshot.arrays |= {name: Array.of(tensor) for name, tensor in _open(cutter).items()}
+        deferred.capture(snapshot, store, {"order": cutter.stage.order})
     return snapshot
 
 
@@ -73,7 +73,8 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
     served = settings.served_on(origin, choices, elsewhere)
 
     store, cutter = stores.restore(snapshot, choices), None
-    store.slack, store.bound, store.exact = 1, store.bound + 1, False
+    store.fill.hold_back(1)
+    store.fill.count_held(1)
     if store.layout is not None:
         cutter = Cutter(store, store.layout, chosen)
         for name, tensor in _open(cutter).items():
@@ -83,18 +84,18 @@ def restore(snapshot: Snapshot, choices: Choices) -> Parts:
         aligned = s.starts % (s.length - s.overlap) == 0
         snapshot.require(inside & aligned, "a lane's cursor lies outside its window")
         cutter.measured, cutter.warned = measured, bool(s.breaks.any())
+        deferred.restore(snapshot, store, {"order": s.order}, cutter.finished)
     return Parts(store, cutter, chosen, served)
 
 
-def restore_into(parts: Parts, snapshot: Snapshot) -> Parts:
-    """The saved parts, around the same store object. Hold its lock until they are installed."""
+def restore_into(parts: Parts, snapshot: Snapshot) -> tuple[RowStore, Parts]:
+    """The saved store, and the saved parts around the store object that is to take it over."""
     choices = stores.choices_of(parts.store)._replace(sample_device=parts.sample_device)
     store, cutter, chosen, served = restore(snapshot, choices)
     stores.check_alike(parts.store, store)
-    stores.take_over(parts.store, store)
     if cutter is not None:
         cutter.store = parts.store
-    return Parts(parts.store, cutter, chosen, served)
+    return store, Parts(parts.store, cutter, chosen, served)
 
 
 def _open(cutter: Cutter) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from ..compaction.targets import score_format
 from ..kernels import Backend
-from ..kernels.finish import finish
 from ..kernels.on_torch.compact import ordered
 from ..kernels.spans import Plan, Scores, Span
 from ..kernels.state import BY_ERROR, BY_RANDOM, State
@@ -59,15 +57,24 @@ def plan_for(kernels: Backend, state: State, by: int | Tensor, keep: int, recent
 
 def compact(kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int) -> None:
     """Cut every lane to `keep` rows, or leave them all whole. A ring just forgets its oldest."""
-    steps: list[Callable[[], object]] = [lambda: state.lengths.clamp_(max=keep)]
-    try:
+
+    def shorten() -> None:
+        state.lengths.clamp_(max=keep)
+
+    def evict() -> None:
         if keep and not state.ring:
             plan = plan_for(kernels, state, by, keep, recent)
-            spans = [
-                Span(array.data_ptr(), size, size * state.envs, size, (), array)
-                for array, size in state.per_row().values()
-            ]
-            steps.insert(0, lambda: kernels.move(plan, spans, [False] * len(spans)))
-        finish(*steps)
-    finally:
-        finish(lambda: kernels.settle(state))
+            state.journal.finish(lambda: move_rows(kernels, state, plan), shorten)
+        else:
+            shorten()
+
+    state.journal.attempt(evict, lambda: kernels.settle(state))
+
+
+def move_rows(kernels: Backend, state: State, plan: Plan) -> None:
+    """Copy each mover over its hole. The movers stay, so it is safe to repeat."""
+    spans = [
+        Span(array.data_ptr(), size, size * state.envs, size, (), array)
+        for array, size in state.per_row().values()
+    ]
+    kernels.move(plan, spans, [False] * len(spans))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..kernels.finish import finish
+from ..kernels.spans import Plan
 from ..kernels.state import State
 from . import evict
 from .rows import RowStore
@@ -18,6 +18,7 @@ _CHUNK_BYTES = 1 << 22
 def resize(store: RowStore, capacity: int) -> None:
     """The old rows are only read, so a failure at any point leaves the store as it was."""
     with store.lock:
+        store.recover()
         new = store.allocate(capacity)
         for name in ("counts", "counters", "law"):
             getattr(new, name).copy_(getattr(store.state, name))
@@ -26,7 +27,7 @@ def resize(store: RowStore, capacity: int) -> None:
         for source, target in _routes(store, new, longest):
             _copy(store.state, new, source, target)
         store.kernels.settle(new)
-        store.move_in(new, min(store.bound, longest + store.slack))
+        store.move_in(new, min(store.fill.most, longest + store.fill.rows_held))
     if store.device.type == "cuda":
         torch.cuda.empty_cache()
 
@@ -46,10 +47,12 @@ def _routes(store: RowStore, new: State, longest: int) -> Iterator[tuple[Tensor,
     if store.layout and not old.ring and int(old.lengths.max()) > new.slots:
         by = store.scores(old)
         recent = evict.slots_for(store.retention.recent, new.slots)
-        try:
-            plan = evict.plan_for(store.kernels, old, by, new.slots, recent)
-        finally:
-            finish(lambda: store.kernels.settle(old))
+        plans: list[Plan] = []
+        old.journal.attempt(
+            lambda: plans.append(evict.plan_for(store.kernels, old, by, new.slots, recent)),
+            lambda: store.kernels.settle(old),
+        )
+        (plan,) = plans
         for start in range(0, plan.most, step):
             holes, movers = plan.padded(start, min(start + step, plan.most))
             yield movers, holes

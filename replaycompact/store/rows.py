@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import checks, devices
 from ..kernels import backend_name, load_backend
-from ..kernels.finish import finish
+from ..kernels.journal import Journal
 from ..kernels.on_torch.chance import random_word
 from ..kernels.on_torch.evict import by_lane
 from ..kernels.state import BETA, MAGNITUDE, SALT, SEED, State
@@ -54,6 +54,7 @@ class RowStore(Lanes):
         self.kernels = load_backend(backend, self.device)
         self.priority, self.retention, self.law = priority, retention, priority._law()
         self.layout: Layout | None = None
+        self.journal = Journal()
         self.state = state = self.allocate(capacity)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
@@ -78,15 +79,16 @@ class RowStore(Lanes):
             self.device,
             ring=type(self.retention).score is KeepNewest.score,
             by_buffer=self.law.by_buffer,
+            journal=self.journal,
         )
         if self.layout:
             self.warm_up(self.layout, state=state)  # a GPU's kernels depend on the capacity
             state.add_rows(self.layout.places, self.layout.row_bytes)
         return state
 
-    def move_in(self, state: State, bound: int) -> None:
+    def move_in(self, state: State, most: int) -> None:
         """Take the settled memory that `resize` has filled."""
-        self.adopt(state, bound, exact=self.exact)
+        self.journal.finish(lambda: self.adopt(state, most, exact=self.fill.exact))
 
     def packed(self, layout: Layout) -> Layout:
         """What to `define`, for rows that are written and served as `layout`."""
@@ -107,20 +109,22 @@ class RowStore(Lanes):
         beta = checks.real("beta", beta, 0, 1)
         if self.law.weighted:
             with self.lock:
-                self.state.law[BETA].fill_(beta)
-                self.beta = beta
+                self.journal.finish(
+                    lambda: self.state.law[BETA].fill_(beta), lambda: setattr(self, "beta", beta)
+                )
 
     def __len__(self) -> int:
         with self.lock:
-            if self._changing:
-                raise RuntimeError(
-                    "The buffer is in the middle of a change, which a signal has interrupted. "
-                    "Have the handler set a flag or raise, and read or save the buffer outside it."
-                )
+            if self.journal.owed:
+                self.journal.resume()
             self.check_counters()
             return int(self.state.lengths.sum())
 
     def require_rows(self) -> Layout:
+        """The layout of the rows, which holds for as long as the caller has the lock."""
+        if self.journal.owed:
+            with self.lock:
+                self.journal.resume()
         if not self._has_rows:
             self.refuse_capture("The first sample checks that there are rows", "Sample once")
             with self.lock:
@@ -146,34 +150,45 @@ class RowStore(Lanes):
         errors = inputs.errors_of(td_error, keys.shape[0], self.device)
         if keys.shape[0]:
             with self.lock:
+                if self.journal.owed:
+                    self.journal.resume()
                 self._capturing()
-                self._change(finish, lambda: self.kernels.update(self.state, keys, errors))
+                self.kernels.update(self.state, keys, errors)
                 if self._counters is not None:
                     self.check_counters()
+
+    def find(self, keys: Tensor) -> Tensor:
+        """The position of each key's row, or -1 where it is gone. Hold the lock."""
+        if self.journal.owed:
+            self.journal.resume()
+        return self.kernels.find(self.state, keys) if len(keys) else keys
 
     def errors(self, keys: Any) -> Tensor:
         """Each row's |TD error|, and NaN where the row is gone."""
         keys = inputs.keys_of(keys, self.device)
         with self.lock:
-            positions = self.kernels.find(self.state, keys) if len(keys) else keys
+            positions = self.find(keys)
             errors = (self.state.errors[positions] & MAGNITUDE).view(torch.float32)
         return errors.masked_fill_(positions < 0, torch.nan)
 
-    def read(self, size: int | None) -> Iterator[tuple[list[Tensor], Tensor]]:
+    def read(self, size: int | None) -> Iterator[tuple[Layout, list[Tensor], Tensor]]:
         """Copies of the rows stored now and their keys, by env and oldest first, `size` at a time.
 
-        Rows that are evicted before their turn are left out.
+        Rows that are evicted before their turn are left out. Each part comes with its layout.
         """
         with self.lock:
+            if self.journal.owed:
+                self.journal.resume()
             keys = by_lane(self.state, self.state.keys).sort().values
         keys = keys[keys >= 0]
         for part in keys.split(size or len(keys)) if len(keys) else ():
             with self.lock:
-                positions = self.kernels.find(self.state, part)
+                positions = self.find(part)
                 found = positions >= 0
-                columns = self.rows_at(positions[found])
+                layout, columns = self.layout, self.rows_at(positions[found])
             if len(left := part[found]):
-                yield columns, left
+                assert layout is not None
+                yield layout, columns, left
 
     def rows_at(self, positions: Tensor) -> list[Tensor]:
         assert self.layout is not None

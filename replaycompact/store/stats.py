@@ -21,7 +21,7 @@ def ages_and_errors(state: State) -> tuple[Tensor, Tensor, Tensor]:
 
 def stats(store: RowStore) -> dict[str, float]:
     with store.lock:
-        state, size = store.state, len(store)
+        size, state = len(store), store.state
         counters, added = state.counters.tolist(), int(state.counts.sum())
         ages, errors, measured = ages_and_errors(state)
         masses = state.masses.double()

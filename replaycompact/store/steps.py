@@ -11,7 +11,8 @@ from ..kernels.state import EMPTY, INFINITY, MAGNITUDE, State, Write
 def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -> Write:
     """Steps `start` to `stop` of a write whose `order` is a mask. They must fit their lanes.
 
-    If a ring `wraps`, the result must then be written: the rows that it replaces lose their errors.
+    Args:
+        wraps: Whether they may replace rows of a ring.
     """
     errors = None if write.errors is None else write.errors[:, start:stop].contiguous()
     mask = None if write.order is None else write.order[:, start:stop]
@@ -45,8 +46,7 @@ def _peaks(
         # Only if the peak itself leaves must all rows be scanned. A GPU scans rather than waits.
         wraps = not peak.is_cpu or 0 <= int(peak) == int(leaving.amax())
     if wraps:
-        state.errors.index_fill_(0, position.view(-1), EMPTY)
-        peaks = leaving.flip(0).cummax(0).values.flip(0).maximum(state.errors.amax())
+        peaks = leaving.flip(0).cummax(0).values.flip(0).maximum(_peak_without(state, position))
     elif errors is None:
         return None
     else:
@@ -56,3 +56,14 @@ def _peaks(
         arrived = torch.where((order > 0) & (bits < INFINITY), bits, EMPTY).amax(0).cummax(0).values
         peaks[1:] = peaks[1:].maximum(arrived[:-1])
     return peaks
+
+
+def _peak_without(state: State, position: Tensor) -> Tensor:
+    """The largest error of the other rows. These are blanked for a moment, which spares a copy."""
+    position, peak = position.view(-1), state.errors.new_empty(())
+    errors = state.errors[position]
+    state.journal.attempt(
+        lambda: torch.amax(state.errors.index_fill_(0, position, EMPTY), 0, out=peak),
+        lambda: state.errors.index_copy_(0, position, errors),
+    )
+    return peak

@@ -22,7 +22,7 @@ def write(store, steps):
             store.define(Layout({name: Field.like(name, v, 1) for name, v in values.items()}))
         errors = torch.tensor([step % 3, step % 4], dtype=torch.float32, device=store.device)
         store.write(Write(store.layout.sources(values, (2,), store.device), None, errors))
-    return [(columns, key, store.errors(key)) for columns, key in store.read(None)]
+    return [(columns, key, store.errors(key)) for _, columns, key in store.read(None)]
 
 
 def test_a_store_resumes_from_a_file_and_from_a_state_dict(fast_backend, tmp_path):

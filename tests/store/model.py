@@ -47,6 +47,11 @@ class Model:
             rest = sorted(lane[: len(lane) - len(window)], key=lambda r: (self.score(r), r.serial))
             lane[:] = sorted((rest + window)[::-1][:keep], key=lambda row: row.serial)
 
+    def reserve(self, steps):
+        fits = max(map(len, self.lanes)) + steps <= self.slots
+        if not fits and not isinstance(self.retention, rc.KeepNewest):
+            self.compact(min(int(self.retention.fraction * self.slots), self.slots - steps))
+
     def resize(self, slots):
         self.slots = slots
         self.compact(slots)

@@ -58,6 +58,9 @@ def run(backend, policy, seed, operations):
             for t in range(steps):
                 taken = [True] * envs if mask is None else mask[:, t]
                 model.add(names[:, t], None if given is None else given[:, t], taken)
+        elif chance < 0.6:
+            buffer.reserve(steps := int(rng.integers(0, model.slots + 1)))
+            model.reserve(steps)
         elif chance < 0.85:
             live = [row.name for row in model.rows()]
             names = [*rng.choice(list(keys), 4), *rng.choice(live or list(keys), 6)]

@@ -136,7 +136,7 @@ def test_bad_settings_are_refused(make, message):
 
 def test_the_write_kernel_never_passes_the_end_of_a_lane(backend):
     buffer = filled(backend, [1, 2])
-    buffer._store.bound = 0
+    buffer._store.fill.restart(2, 0, exact=True)
     add(buffer, [2])
     assert names(buffer) == [0, 1]
     with pytest.raises(RuntimeError, match="1 rows were not stored"):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import replaycompact as rc
+from replaycompact import serving
 from tests.store.model import add, assert_whole
 
 
@@ -160,3 +161,23 @@ def test_the_number_of_threads_changes_nothing(two_threads, n_step):
         return vars(batch), vars(buffer.contents())
 
     torch.testing.assert_close(run(1), run(3), rtol=0, atol=0)
+
+
+def test_a_load_cannot_come_between_sizing_a_batch_and_filling_it(monkeypatch):
+    def full(**options):
+        buffer, obs, zeros = rc.ReplayBuffer(4, **options), torch.ones(1, 4, 8), torch.zeros(1, 4)
+        buffer.extend(3 * obs, zeros, zeros, obs, zeros)
+        return buffer
+
+    buffer, empty = full(storage_dtypes={"obs": torch.bfloat16}), serving.empty
+    loader = threading.Thread(target=buffer.load_state_dict, args=[full().state_dict()])
+
+    def size_then_let_it_load(*args):
+        loader.start()
+        loader.join(0.2)
+        assert loader.is_alive()
+        return empty(*args)
+
+    monkeypatch.setattr(serving, "empty", size_then_let_it_load)
+    assert (buffer.sample(4).obs == 3).all()
+    loader.join()

@@ -133,7 +133,8 @@ class Shard:
         if elsewhere >= 0:
             peaks = torch.full((count,), elsewhere, dtype=torch.int32, device=store.device)
         write = Write(sources, count, errors, None, peaks)
-        if block.errors.min() >= 0 and store.bound + count <= store.state.slots:
+        if block.errors.min() >= 0 and count <= store.fill.room:
+            store.begin_write()
             store.release(write, count, masked=False)  # no row inherits an error
         else:
             store.extend(write)

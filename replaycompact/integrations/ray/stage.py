@@ -32,7 +32,8 @@ class Stage(RowStore):
         super().__init__(
             settings.num_envs, settings.num_envs, "cpu", Uniform(), KeepTop(0, 0), 0, None
         )
-        self._settings, self._ledger, self.slack = settings, ledger, settings.n_step - 1
+        self._settings, self._ledger = settings, ledger
+        self.fill.hold_back(settings.n_step - 1)
         self.blocks: deque[Block] = deque()
         self.block_rows, self._reported = 1, 0
         self.front = ReplayBuffer(
@@ -50,13 +51,12 @@ class Stage(RowStore):
         try:
             return self._take(method, args, options)
         except _Outvoted as outvoted:
-            self.front._define(outvoted.args[0])
-            self.front._fixed = True
+            self.front._define(outvoted.args[0], fixed=True)
         self._take(method, args, options)
 
     def _take(self, method: Callable[..., None], args: Any, options: Any) -> None:
         method(*args, **options)
-        if self.bound >= self.state.slots:
+        if self.fill.room <= 0:
             self.compact(0)
 
     def define(self, layout: Layout) -> None:
@@ -66,12 +66,13 @@ class Stage(RowStore):
         most = min(self._settings.slots // 8, MESSAGE_BYTES // layout.row_bytes)
         self.block_rows = max(min(self._settings.write_batch, most), 1)
         steps = max(self.block_rows // self.envs, 1)
-        self.adopt(self.allocate((steps + self.slack) * self.envs), 0)
+        self.adopt(self.allocate((steps + self.fill.rows_held) * self.envs), 0)
         super().define(layout)
 
     def extend(self, write: Write) -> None:
         steps = write.steps or 0
-        if write.order is None and 0 < steps <= self.state.slots - self.bound:
+        if write.order is None and 0 < steps <= self.fill.room:
+            self.begin_write()
             self.release(write, steps, masked=False)  # what unmeasured rows inherit is moot here
         else:
             super().extend(write)
@@ -81,7 +82,7 @@ class Stage(RowStore):
             self.blocks[-1] = self.blocks[-1]._replace(rows=self.blocks[-1].rows.copy())
         super()._write(write)
 
-    def compact(self, keep: int) -> None:
+    def _compact(self, keep: int) -> None:
         """Move all the finished rows to `blocks`, oldest first.
 
         Most are sent before the next write, so they are copied only if that comes first.
@@ -92,7 +93,7 @@ class Stage(RowStore):
             rows = state.rows.numpy().reshape(-1, state.row_bytes)[:count]
             rows = rows if live.all() else rows.compress(live, 0)
             self.blocks.append(Block(rows, state.errors.numpy()[:count][live]))
-        super().compact(0)
+        super()._compact(0)
 
     def nonfinite(self) -> int:
         """The NaN and inf errors that have been refused since this was last asked."""

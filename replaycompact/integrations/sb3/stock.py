@@ -70,6 +70,7 @@ def numbers_of(store: ReplayBuffer, field: Callable[[Any], Any]) -> np.ndarray:
     rows, state = store._store, store._store.state
     assert rows.layout is not None
     with rows.lock:
+        rows.recover()
         packed = state.rows.view(-1, state.row_bytes)
         fields = rows.layout.nested(rows.layout.views(packed), packed.shape[:1])
         keys, values = by_lane(state, state.keys), by_lane(state, field(SimpleNamespace(**fields)))

@@ -35,8 +35,7 @@ class Table:
 
     def compacts_for(self, count: int) -> bool:
         """Whether rows will move before the last of that many new ones is stored."""
-        state = self.store.state
-        return not state.ring and self.store.bound + count > state.slots
+        return not self.store.state.ring and count > self.store.fill.room
 
     def append(
         self,
@@ -73,6 +72,7 @@ class Table:
         try:
             (store.write if count == 1 else store.extend)(Write(sources, count, errors))
         except BaseException:
+            store.recover()
             self.written = int(store.state.counts[0])
             raise
         self.written += count
@@ -163,12 +163,11 @@ class Table:
     def find(self, index: Tensor) -> Tensor:
         """The slots for indices or slots, with -1 where there is no such row."""
         keys = self.keys(torch.where(index < 0, index + len(self.store), index)).reshape(-1)
-        found = self.store.kernels.find(self.store.state, keys) if len(keys) else keys
-        return found.view(index.shape)
+        return self.store.find(keys).view(index.shape)
 
     def holds(self, index: Tensor) -> Tensor:
         """Whether each of some indices names a stored row. Unlike `find`, it needs no length."""
-        return self.store.kernels.find(self.store.state, index - self.base) >= 0
+        return self.store.find(index - self.base) >= 0
 
     def slots(self, index: Any) -> Tensor:
         if isinstance(index, slice):

@@ -94,17 +94,17 @@ def _say_what_threads_need() -> None:
 def _take_turns(team: int) -> None:
     """One thread of an OpenMP team. The team's first word is where the next share begins."""
     share, count, kernel, job = words(team + 8, 4)
-    begin = _fetch_and_add(team, share)
+    begin = fetch_and_add(team, share)
     while begin < count:
         _call(kernel, begin, min(begin + share, count), job)
-        begin = _fetch_and_add(team, share)
+        begin = fetch_and_add(team, share)
 
 
 @intrinsic
-def _fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
+def fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         counter = builder.inttoptr(args[0], args[1].type.as_pointer())
-        return builder.atomic_rmw("add", counter, args[1], "monotonic")
+        return builder.atomic_rmw("add", counter, args[1], "acq_rel")
 
     return types.int64(types.int64, types.int64), build
 

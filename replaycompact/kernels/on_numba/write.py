@@ -21,7 +21,7 @@ from ..state import (
 from .bundles import ROWS
 from .header import Store, header, unpack
 from .machine import Pointer, address_of, at, copy_bytes, on_stack, words
-from .threads import parallel
+from .threads import fetch_and_add, parallel
 from .translate import helper
 from .tree import law_of, mass_of, peak_of, refresh, touch
 
@@ -33,12 +33,12 @@ _BLOCK = 512
 def write(state: State, write: Write) -> None:
     h, steps, order = header(state), write.steps or 1, write.order
     address, itemsize = (0, 0) if order is None else (order.data_ptr(), order.itemsize)
+    count = state.envs * steps
     job = [address, itemsize, steps, h, write.gate, _bits(write.value)]
+    job += (address_of(write.errors), address_of(write.peaks), count)
     for source in write.sources:
         job += (source.data_ptr(), *write.strides(source))
-    count = state.envs * steps
-    _copy(count, count * state.row_bytes, job)
-    _commit.run(h, address, itemsize, steps, address_of(write.errors), address_of(write.peaks))
+    _write(count, count * state.row_bytes, job)
 
 
 @lru_cache
@@ -77,10 +77,11 @@ def _slot(s: Store, env: int, place: int) -> int:
 
 
 @parallel(ROWS)
-def _copy(first: int, last: int, job: int) -> None:
+def _write(first: int, last: int, job: int) -> None:
+    """The last thread to finish its copies also commits, so that Ctrl-C cannot part the two."""
     orders = words(job, 3)
-    h, gate, value = words(job + 8 * 3, 3)
-    s, steps, sources = unpack(h), orders[2], at(job + 8 * 6, np.int64)
+    h, gate, value, errors, peaks = words(job + 8 * 3, 5)
+    s, steps, sources = unpack(h), orders[2], at(job + 8 * 9, np.int64)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     for start in range(first, last, _BLOCK):
         for i in range(_wanted(orders, start, min(start + _BLOCK, last), numbers, places)):
@@ -96,9 +97,11 @@ def _copy(first: int, last: int, job: int) -> None:
                     at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else value
                 else:
                     copy_bytes(to, source, s.columns[2 * column + 1])
+    if fetch_and_add(job + 8 * 8, first - last) == last - first:
+        _commit(h, orders[0], orders[1], steps, errors, peaks)
 
 
-@ROWS.kernel
+@helper
 def _commit(h: int, order: int, itemsize: int, steps: int, errors: int, peaks: int) -> None:
     """Give the copied rows their keys and masses, and advance the lanes."""
     s, orders = unpack(h), (order, itemsize, steps)

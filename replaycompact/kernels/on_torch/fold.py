@@ -15,28 +15,42 @@ def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Te
     envs, n = pending.envs, pending.n
     env = torch.arange(envs, device=pending.device)
     terminated, ended = ends[0], ends[0] | ends[1]
+    counts, rewards, errors = pending.counts, pending.rewards.clone(), pending.errors.clone()
+    rows = []
     if step is not None:
         active = torch.ones_like(ended) if step.order is None else step.order
         ended = ended & active
-        cell = (pending.heads + pending.counts).long() % n
+        cell = (pending.heads + counts).long() % n
         error = NO_ERROR if step.errors is None else step.errors.view(torch.int32)
-        pending.rewards[env, cell] = reward
-        pending.errors[env, cell] = torch.zeros_like(pending.heads) + error
+        rewards[env, cell] = reward
+        errors[env, cell] = torch.zeros_like(pending.heads) + error
         for held, source in zip(pending.held, step.sources, strict=True):
             at = cell % held.shape[1]
-            held[env, at] = torch.where(active[:, None], as_bytes(source, envs), held[env, at])
-        pending.counts += active
+            row = torch.where(active[:, None], as_bytes(source, envs), held[env, at])
+            rows.append((held, at, row))
+        counts = counts + active
 
-    counts = pending.counts[:, None]
-    finished = torch.where(ended[:, None], counts, counts // n)
+    finished = torch.where(ended, counts, counts // n)
     place = (torch.arange(n, device=pending.device) - pending.heads[:, None]) % n
-    horizon = (counts - place).clamp(min=0)
+    horizon = (counts[:, None] - place).clamp(min=0)
     total = torch.zeros(envs, n, dtype=torch.float64, device=pending.device)
     for k in range(n):
-        term = pending.powers[k] * pending.rewards.roll(-k, 1).double()
+        term = pending.powers[k] * rewards.roll(-k, 1).double()
         total += torch.where(k < horizon, term, 0)
-    pending.returns.copy_(total)
-    pending.discounts.copy_(torch.where(terminated[:, None], 0, pending.powers[horizon]))
-    pending.order.copy_(torch.where(place < finished, place + 1, 0))
-    pending.heads.add_(finished[:, 0]).remainder_(n)
-    pending.counts -= finished[:, 0]
+    changes = [
+        (pending.rewards, rewards),
+        (pending.errors, errors),
+        (pending.returns, total),
+        (pending.discounts, torch.where(terminated[:, None], 0, pending.powers[horizon])),
+        (pending.order, torch.where(place < finished[:, None], place + 1, 0)),
+        (pending.heads, (pending.heads + finished) % n),
+        (pending.counts, counts - finished),
+    ]
+
+    def commit() -> None:
+        for held, at, row in rows:
+            held[env, at] = row
+        for target, value in changes:
+            target.copy_(value)
+
+    pending.journal.finish(commit)

@@ -39,6 +39,10 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
     lands = finite & (position >= 0)
     position = torch.where(lands, position, state.capacity)
     bits = torch.where(lands, bits, EMPTY)
-    state.errors.scatter_reduce_(0, position, bits, "amax", include_self=False)
-    state.masses[position] = torch.where(lands, mass_of(state, state.errors[position]), 0)
-    refresh(state, position)
+
+    def store() -> None:
+        state.errors.scatter_reduce_(0, position, bits, "amax", include_self=False)
+        state.masses[position] = torch.where(lands, mass_of(state, state.errors[position]), 0)
+        refresh(state, position)
+
+    state.journal.finish(store)

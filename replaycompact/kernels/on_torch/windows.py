@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..finish import finish
 from ..windows import Stage, Step, Track
 from .write import as_bytes
 
@@ -15,10 +14,15 @@ def close(s: Stage, mask: Tensor) -> None:
     env = torch.arange(s.envs, device=mask.device)
     unstored = mask & (s.fills > 0) & (s.fills < s.length)
     last = env, s.sides, s.truncated_place + (s.fills - 1).clamp(min=0)
-    s.windows[last] |= unstored
-    s.order.zero_()
-    s.order[env, s.sides] = unstored.int()
-    s.fills.masked_fill_(mask, 0)
+    fills = s.fills.masked_fill(mask, 0)
+
+    def commit() -> None:
+        s.windows[last] |= unstored
+        s.order.zero_()
+        s.order[env, s.sides] = unstored.int()
+        s.fills.copy_(fills)
+
+    s.journal.finish(commit)
 
 
 def append(s: Stage, step: Step) -> None:
@@ -72,7 +76,7 @@ def append(s: Stage, step: Step) -> None:
         ):
             target.copy_(value)
 
-    finish(commit)
+    s.journal.finish(commit)
 
 
 def _put(target: Tensor, source: Tensor, lanes: Tensor) -> None:

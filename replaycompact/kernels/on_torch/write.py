@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..finish import finish
 from ..state import (
     EMPTY,
     INFINITY,
@@ -57,13 +56,16 @@ def write(state: State, write: Write) -> None:
     counts = state.counts + taken.sum(1)
     lengths = (state.lengths + taken.sum(1)).clamp(max=state.slots)
 
+    sources = list(write.sources)
+    if write.gate >= 0:
+        sources[write.gate] = (~sources[write.gate]).float() * write.value
+    # Copies, so that a step which is run late does not read what the caller has since changed.
+    columns = [as_bytes(source, envs * steps).clone() for source in sources]
+
     def store() -> None:
         rows = state.rows.view(-1, state.row_bytes)
-        for column, (offset, size) in enumerate(state.columns):
-            source = write.sources[column]
-            if column == write.gate:
-                source = (~source).float() * write.value
-            rows[position, offset : offset + size] = as_bytes(source, envs * steps)
+        for column, (offset, size) in zip(columns, state.columns, strict=True):
+            rows[position, offset : offset + size] = column
         state.keys[position] = torch.where(taken, serial * envs + env, EMPTY).view(-1)
         state.errors[position] = torch.where(taken, errors, EMPTY).reshape(-1)
         state.masses[position] = torch.where(taken, mass_of(state, errors), 0).reshape(-1)
@@ -71,4 +73,4 @@ def write(state: State, write: Write) -> None:
         state.lengths.copy_(lengths)
         refresh(state, position)
 
-    finish(store)
+    state.journal.finish(store)

@@ -1,5 +1,7 @@
 """From keys to rows, and new errors for them, which the tree's refresh puts in place."""
 
+from functools import partial
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,8 +26,9 @@ def find(state: State, keys: Tensor) -> Tensor:
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
     size = keys.shape[0]
     grid = (cdiv(size, _BLOCK.value),)
-    _update(grid, state.device, header(state), keys, errors, size, state.ring, state.fans)
-    refresh(state, updated=size)
+    args = header(state), keys, errors, size, state.ring, state.fans
+    launch = partial(_update, grid, state.device, *args)
+    state.journal.attempt(launch, lambda: refresh(state, updated=size))
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -21,20 +22,25 @@ def append(s: Stage, step: Step) -> None:
     entries, tracks = _described(s.entries, step.entries)
     state, parts = _described(s.state, step.state)
     windows, device, shape = s.windows.data_ptr(), s.windows.device, (s.length, s.overlap)
-    _advance(
+    s.calls += 1
+    advance = partial(
+        _advance,
         (s.envs,),
         device,
         *(windows, s.sides, s.fills, s.starts, s.breaks, s.discounts, s.order, s.cells, obs),
-        *(step.terminated, step.truncated, step.mask, s.gamma, images),
+        *(step.terminated, step.truncated, step.mask, s.gamma, s.calls, images),
         *(*shape, s.windows.shape[2], s.truncated_place, s.start_place),
     )
     widest = max(track.size for track in (*s.obs, *s.entries, *s.state))
-    _copy_step(
+    copy = partial(
+        _copy_step,
         (s.envs, max(1, min(cdiv(widest, 4 * _WORDS.value), 2048 // s.envs))),
         device,
-        *(windows, s.states.data_ptr(), s.sides, s.starts, s.cells, obs, next_obs + entries, state),
+        *(windows, s.states.data_ptr(), s.sides, s.starts, s.cells, s.calls),
+        *(obs, next_obs + entries, state),
         *(images, next_images + tracks, parts, *shape, s.windows.shape[2], *s.states.shape[1:]),
     )
+    s.journal.attempt(advance, copy)
 
 
 def _described(tracks: Sequence[Track], sources: Sequence[Tensor]) -> tuple[Numbers, Numbers]:
@@ -88,6 +94,7 @@ def _advance(
     truncated: tl.tensor,
     mask: tl.tensor,
     gamma: tl.float32,
+    call: tl.int64,
     OBS: tl.constexpr,
     LENGTH: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -121,7 +128,7 @@ def _advance(
     tl.store(orders + 2 * env + new, tl.where(finished, closed.to(tl.int32) + 1, 0))
     tl.store(orders + 2 * env + 1 - new, closed.to(tl.int32))
     tl.store(cells + 2 * env, tl.where(active, fill, -1))
-    tl.store(cells + 2 * env + 1, (begins | slides).to(tl.int64))
+    tl.store(cells + 2 * env + 1, 2 * call + (begins | slides).to(tl.int64))
     tl.store(discounts + env, tl.where(terminal, 0.0, gamma))
     row = windows + (2 * env + new) * PITCH
     tl.store((row + START_AT).to(tl.pointer_type(tl.int64)), start, active)
@@ -137,6 +144,7 @@ def _copy_step(
     sides: tl.tensor,
     starts: tl.tensor,
     cells: tl.tensor,
+    call: tl.int64,
     obs: tl.tuple,
     entries: tl.tuple,
     state: tl.tuple,
@@ -151,10 +159,12 @@ def _copy_step(
 ) -> None:
     STRIDE: tl.constexpr = LENGTH - OVERLAP
     env = tl.program_id(0).to(tl.int64)
-    fill, began = tl.load(cells + 2 * env), tl.load(cells + 2 * env + 1) != 0
+    fill, mark = tl.load(cells + 2 * env), tl.load(cells + 2 * env + 1)
+    began = mark % 2 != 0
     side, start = tl.load(sides + env), tl.load(starts + env)
     new, old = windows + (2 * env + side) * PITCH, windows + (2 * env + 1 - side) * PITCH
-    if fill >= 0:
+    # If Ctrl-C came before `_advance` was launched, the cells are those of an earlier call.
+    if (fill >= 0) & (mark // 2 == call):
         if began & (start == 0):
             for c in tl.static_range(len(OBS)):
                 _copy(new + OBS[c][0], _source(obs[c], env), OBS[c][1], OBS[c][1], OBS[c][3])
