@@ -32,7 +32,7 @@ notebooks: .venv/with-notebooks
 rerun-notebooks: .venv/with-notebooks
 	$(BIN)/python -m benchmarks.notebooks
 
-gpu-check: .venv/with-gpu-check
+gpu-check: .venv/with-gpu-check .venv/with-sb3 .venv/with-torchrl
 	$(BIN)/python scripts/gpu_check.py
 
 $(BIN)/python:

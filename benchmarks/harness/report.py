@@ -123,7 +123,11 @@ class Report:
                 name: asdict(figure) | {"value": _rounded(figure.value), "met": figure.met}
                 for name, figure in figures.items()
             }
-        record = {"machine": describe(self.device), "skipped": self.skipped, "cases": cases}
+        record: dict[str, Any] = {
+            "machine": describe(self.device),
+            "skipped": self.skipped,
+            "cases": cases,
+        }
         if self.small:
             record = {"warning": _SMALL, **record}
         path = folder / self.device.type / f"{self.name}{'.small' * self.small}.json"
