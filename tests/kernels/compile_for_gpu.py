@@ -171,6 +171,7 @@ def main():
     compact(3, 3 * SHORT_LANE + 1, 1)
     use_store(33, 999_999, 1, steps=3)
     use_store(48, 900_000, 1001, steps=17)
+    use_store(32, 1_000_000, 256, steps=2, masked=True)
     share_frames(1, 1)
     share_frames(16, 33)
     cut_windows(1)
