@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 
 import torch
 from torch import Tensor
@@ -11,8 +12,15 @@ CPU = torch.device("cpu")  # comparing with it is three times as fast as reading
 
 # OpenMP's threads do not survive a fork, and waiting for them would hang the child.
 forked = False
+# A fork waits for whoever holds this, since the child would inherit a half-done compile's locks.
+compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: globals().update(forked=True))
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
 
 
 def parse(name: str, value: torch.device | str | int) -> torch.device:

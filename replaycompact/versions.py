@@ -5,12 +5,14 @@ Gymnasium's vector envs differ too, and `integrations/_vector_envs.py` evens tho
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +51,18 @@ def refuse_compiled_call(name: str) -> None:
 # Dynamo then runs it while tracing, instead of hiding its message behind a graph break. This is all
 # that `torch.compiler.assume_constant_result` does, after an import that takes a second.
 vars(refuse_compiled_call)["_dynamo_marked_constant"] = True
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without the lock that all instances share, which a forked child could inherit held."""
+
+        def __init__(self, function: Callable[..., Any]) -> None:
+            super().__init__(function)
+            self.lock = contextlib.nullcontext()
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -9,6 +9,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+# Forks run the later hook first, and `_pause` must wait for a job before its compiling is barred.
+from .. import devices  # noqa: F401
 from ..versions import add_note
 
 

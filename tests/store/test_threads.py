@@ -1,4 +1,6 @@
+import gc
 import multiprocessing
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -181,3 +183,19 @@ def test_a_load_cannot_come_between_sizing_a_batch_and_filling_it(monkeypatch):
     monkeypatch.setattr(serving, "empty", size_then_let_it_load)
     assert (buffer.sample(4).obs == 3).all()
     loader.join()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_for_a_compile_on_another_thread(monkeypatch):
+    from replaycompact.kernels.on_numba import bundles
+
+    bundle, begun = bundles.Bundle("slow"), threading.Event()
+    monkeypatch.setattr(bundles.cache, "find", lambda *_: begun.set() or time.sleep(0.2) or (0, 0))
+    monkeypatch.setattr(bundles.native, "load", lambda *_: {"kernel": 1})
+    (thread := threading.Thread(target=bundles.load, args=[bundle])).start()
+    begun.wait()
+    if not (child := os.fork()):
+        os._exit(0 if bundle.addresses and gc.isenabled() else 1)
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0

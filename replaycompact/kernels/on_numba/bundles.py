@@ -6,11 +6,12 @@ import ctypes
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
 
+from ... import devices
+from ...versions import cached_property
 from ..warm import announce
 from . import cache, native
 from .fingerprint import fingerprint
@@ -60,7 +61,7 @@ def load(*bundles: Bundle) -> None:
     """Make these ready to run: from the cache, or else by compiling them, which it announces."""
     if all(bundle.addresses for bundle in bundles):
         return
-    with global_compiler_lock, _no_garbage_collection():
+    with devices.compiling, global_compiler_lock, _no_garbage_collection():
         key = fingerprint()
         cached = {each: cache.find(each.name, key) for each in bundles if not each.addresses}
         if None in cached.values():

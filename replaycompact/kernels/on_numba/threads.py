@@ -12,7 +12,7 @@ import logging
 from array import array
 from collections.abc import Callable
 from ctypes import c_char_p, c_int64, c_uint, c_void_p
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from ... import devices
+from ...versions import cached_property
 from .bundles import Bundle
 from .machine import words
 
