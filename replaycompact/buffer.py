@@ -221,6 +221,8 @@ class ReplayBuffer(Front[Batch, Parts]):
         store, n, old = self._store, self._n_step, self._store.layout
         layout = store.packed(layout)
         folder = Folder(store, layout, n, self._gamma) if n > 1 else None
+        if folder is None:
+            store.warm_up(layout)  # here, so that a signal's handler can still save meanwhile
 
         def allocate() -> None:
             # Rows declared without extras are still empty, and both sets may not fit at once.

@@ -9,6 +9,7 @@ import itertools
 import random
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -198,3 +199,37 @@ def test_by_real_signals_while_threads_copy_wide_rows(kind, wanted):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
     assert hits == wanted
+
+
+def test_a_late_step_never_reads_what_the_caller_has_since_changed(backend, monkeypatch):
+    if backend.name != "triton":
+        pytest.skip("only Triton takes a sequence's step in two launches")
+    from replaycompact.kernels.on_triton import windows
+
+    def fail(*args):
+        raise KeyboardInterrupt
+
+    buffer = make(backend, "sequences")
+    *fields, _ = (field[:, 0].to(backend.device, copy=True) for field in steps(0, 1))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(windows, "_copy_step", fail)
+        buffer.add(*fields)
+    fields[0].fill_(99)
+    buffer.end_episodes()
+    assert len(buffer) == 0
+
+
+def test_a_change_that_cannot_be_finished_says_so_and_yields_to_a_load():
+    def fail(state):
+        raise MemoryError
+
+    buffer, t = about_to_evict(BACKENDS[0], "plain")
+    saved, rows = buffer.state_dict(), rows_of(copy.deepcopy(buffer))
+    buffer._store.kernels = SimpleNamespace(**vars(buffer._store.kernels) | {"settle": fail})
+    with pytest.raises(MemoryError):
+        add(buffer, t)
+    with pytest.raises(MemoryError) as caught:
+        len(buffer)
+    assert "The rows are intact" in caught.value.__notes__[0]
+    buffer.load_state_dict(saved)
+    assert rows_of(buffer) == rows

@@ -80,7 +80,7 @@ class Persistent(ABC, Generic[Parts]):
         """
         with self._store.lock:
             self._store.warn_of_graphs("load_state_dict")
-            self._store.recover()
+            self._store.journal.refuse_reentry()
             saved, parts = self._saving.restore_into(self._parts(), dicts.from_dict(state_dict))
             # The saved store's journal becomes this one's, with whatever it still owes.
             saved.journal.finish(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ..versions import add_note
+
 Step = Callable[[], object]
 
 
@@ -39,17 +41,27 @@ class Journal:
         finally:
             self._running = nested
 
-    def resume(self) -> None:
-        """Run what is `owed`, before anything else looks at the buffer."""
+    def refuse_reentry(self) -> None:
+        # The lock is reentrant, so it does not keep a signal's handler out.
         if self._running:
-            # The lock is reentrant, so it does not keep a signal's handler out.
             raise RuntimeError(
                 "The buffer is in the middle of a change, which a signal has interrupted. "
                 "Have the handler set a flag or raise, and read or save the buffer outside it."
             )
+
+    def resume(self) -> None:
+        """Run what is `owed`, before anything else looks at the buffer."""
+        self.refuse_reentry()
         try:
             self._running = True
             self._run_down_to(0)
+        except Exception as error:
+            add_note(
+                error,
+                "This came from finishing a change that an earlier call began. The rows are "
+                "intact: remove the cause, such as a lack of memory, and call again.",
+            )
+            raise
         finally:
             self._running = False
 

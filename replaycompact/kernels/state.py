@@ -113,8 +113,13 @@ class State:
         self.workspace, self.journal = Workspace(), journal or Journal()
         self.bound: Any = None  # whatever the back end derives from the above
 
-    def add_rows(self, columns: tuple[tuple[int, int], ...], row_bytes: int) -> None:
-        self.rows = zeros((self.capacity + 1) * row_bytes, torch.uint8, self.device)
+    def new_rows(self, row_bytes: int) -> Tensor:
+        return zeros((self.capacity + 1) * row_bytes, torch.uint8, self.device)
+
+    def add_rows(
+        self, columns: tuple[tuple[int, int], ...], row_bytes: int, rows: Tensor | None = None
+    ) -> None:
+        self.rows = self.new_rows(row_bytes) if rows is None else rows
         self.columns, self.row_bytes, self.bound = columns, row_bytes, None
 
     def peak(self) -> Tensor:

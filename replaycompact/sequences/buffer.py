@@ -152,13 +152,11 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         cutter = Cutter(store, layout, self._settings)
         sources = cutter.sources(values, lead)
 
-        def install_or_undo() -> None:
+        def install() -> None:
             if store.layout is layout:
                 self._cutter = cutter
-            else:
-                store.state.add_rows((), 0)
 
-        store.journal.attempt(lambda: store.define(layout), install_or_undo)
+        store.journal.attempt(lambda: store.define(layout), install)
         return cutter, sources, td_error, mask
 
     def end_episodes(self, mask: Any = None) -> None:

@@ -73,6 +73,14 @@ class Lanes:
                 done += count
             self._writing = False
 
+    def write_fitting(self, write: Write, steps: int) -> None:
+        """`extend`, for unmasked steps that fit and need no error from the steps before them."""
+        with self.lock:
+            self.begin_write()
+            self._make_room(write, steps)
+            self._write(write)
+            self._writing = False
+
     def begin_write(self) -> None:
         """A collector calls this before it takes a step, and then `release` or `release_none`."""
         if self._writing or self.journal.owed:

@@ -97,8 +97,13 @@ class RowStore(Lanes):
     def define(self, layout: Layout) -> None:
         memory.require(self.state.capacity, layout.row_bytes, self.device)
         self.warm_up(layout)
-        self.state.add_rows(layout.places, layout.row_bytes)
-        self.layout = layout
+        rows = self.state.new_rows(layout.row_bytes)
+
+        def install() -> None:
+            self.state.add_rows(layout.places, layout.row_bytes, rows)
+            self.layout = layout
+
+        self.journal.finish(install)
 
     def warm_up(self, layout: Layout, *extras: str, state: State | None = None) -> None:
         """Compile what these rows will need. A stage in front names the kernels that it adds."""

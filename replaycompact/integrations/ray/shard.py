@@ -134,8 +134,7 @@ class Shard:
             peaks = torch.full((count,), elsewhere, dtype=torch.int32, device=store.device)
         write = Write(sources, count, errors, None, peaks)
         if block.errors.min() >= 0 and count <= store.fill.room:
-            store.begin_write()
-            store.release(write, count, masked=False)  # no row inherits an error
+            store.write_fitting(write, count)  # no row inherits an error
         else:
             store.extend(write)
 

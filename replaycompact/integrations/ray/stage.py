@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,7 @@ class Stage(RowStore):
     def extend(self, write: Write) -> None:
         steps = write.steps or 0
         if write.order is None and 0 < steps <= self.fill.room:
-            self.begin_write()
-            self.release(write, steps, masked=False)  # what unmeasured rows inherit is moot here
+            self.write_fitting(write, steps)  # what unmeasured rows inherit is moot here
         else:
             super().extend(write)
 
@@ -87,13 +87,19 @@ class Stage(RowStore):
 
         Most are sent before the next write, so they are copied only if that comes first.
         """
-        state = self.state
-        if count := int(state.lengths.numpy().max()) * self.envs:
-            live = state.keys.numpy()[:count] >= 0
-            rows = state.rows.numpy().reshape(-1, state.row_bytes)[:count]
-            rows = rows if live.all() else rows.compress(live, 0)
-            self.blocks.append(Block(rows, state.errors.numpy()[:count][live]))
-        super()._compact(0)
+        state, clear = self.state, partial(super()._compact, 0)
+        if not (count := int(state.lengths.numpy().max()) * self.envs):
+            return clear()
+        live = state.keys.numpy()[:count] >= 0
+        rows = state.rows.numpy().reshape(-1, state.row_bytes)[:count]
+        rows = rows if live.all() else rows.compress(live, 0)
+        block = Block(rows, state.errors.numpy()[:count][live])
+
+        def hand_over() -> None:
+            if not self.blocks or self.blocks[-1] is not block:
+                self.blocks.append(block)
+
+        self.journal.finish(hand_over, clear)
 
     def nonfinite(self) -> int:
         """The NaN and inf errors that have been refused since this was last asked."""

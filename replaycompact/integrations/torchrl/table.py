@@ -30,8 +30,18 @@ class Table:
     structure: Structure = field(default_factory=Structure)
     base: int = FIRST_INDEX  # the index of key 0
 
+    # The rows ever written, or None until the device is asked, as after a write that raised.
+    _written: int | None = field(default=None, init=False)
+
     def __post_init__(self) -> None:
-        self.written = int(self.store.state.counts[0])
+        self._written = self.written
+
+    @property
+    def written(self) -> int:
+        if self._written is None:
+            self.store.recover()
+            self._written = int(self.store.state.counts[0])
+        return self._written
 
     def compacts_for(self, count: int) -> bool:
         """Whether rows will move before the last of that many new ones is stored."""
@@ -68,14 +78,9 @@ class Table:
             errors = moved(errors.reshape(1, count).float(), store.device).contiguous()
         if merged is not None:
             self._adopt(merged, layout, optional)
-        first = self.base + self.written
-        try:
-            (store.write if count == 1 else store.extend)(Write(sources, count, errors))
-        except BaseException:
-            store.recover()
-            self.written = int(store.state.counts[0])
-            raise
-        self.written += count
+        written, self._written = self.written, None
+        (store.write if count == 1 else store.extend)(Write(sources, count, errors))
+        first, self._written = self.base + written, written + count
         return torch.arange(first, first + count, device=store.device)
 
     def overwrite(self, slots: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:
@@ -98,9 +103,8 @@ class Table:
     def _adopt(self, nodes: dict[str, Node], layout: Layout, optional: str | None) -> None:
         """Make room for new entries, such as a policy's outputs after a spell of random actions."""
         store, known = self.store, self.store.layout
-        if known is None:
-            store.define(layout)
-        elif layout is not known:
+        size, old = 0, {}
+        if known is not None and layout is not known:
             size, added = len(store), [name for name in layout.fields if name not in known.fields]
             if unknown := [name for name in added if name != optional]:
                 warnings.warn(
@@ -109,13 +113,21 @@ class Table:
                     stacklevel=2,
                 )
             old = dict(zip(known.fields, known.views(self._packed()[:size]), strict=True))
-            store.define(layout)
+
+        def move_rows() -> None:
+            if store.layout is not layout:
+                return
             for name, view in zip(layout.fields, layout.views(self._packed()[:size]), strict=True):
                 if name in old:
                     view.copy_(old[name])
                 else:
                     view.fill_(_blank(view.dtype, name == optional))
-        self.structure.nodes = nodes
+            self.structure.nodes = nodes
+
+        if layout is known:
+            self.structure.nodes = nodes
+        else:
+            store.journal.attempt(lambda: store.define(layout), move_rows)
 
     def _packed(self) -> Tensor:
         return self.store.state.rows.view(-1, self.store.state.row_bytes)

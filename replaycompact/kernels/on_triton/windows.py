@@ -40,7 +40,18 @@ def append(s: Stage, step: Step) -> None:
         *(obs, next_obs + entries, state),
         *(images, next_images + tracks, parts, *shape, s.windows.shape[2], *s.states.shape[1:]),
     )
-    s.journal.attempt(advance, copy)
+    call, sources_hold = s.calls, True
+
+    def copy_or_abandon() -> None:
+        if sources_hold:
+            copy()
+        else:  # it is run by a later call, so the windows that lack this step can only be dropped
+            s.fills.masked_fill_((s.cells[:, 0] >= 0) & (s.cells[:, 1] // 2 == call), 0)
+
+    try:
+        s.journal.attempt(advance, copy_or_abandon)
+    finally:
+        sources_hold = False
 
 
 def _described(tracks: Sequence[Track], sources: Sequence[Tensor]) -> tuple[Numbers, Numbers]:
