@@ -8,14 +8,14 @@ from .batch import Batch, cat
 from .buffer import ReplayBuffer
 from .compaction.compact import compact_
 from .compaction.compactor import InplacePERCompactor
-from .delay import DelayBuffer
 from .frames.options import SharedFrames
-from .history import HistoryBuffer
 from .kernels.workspace import Workspace
 from .priority import LossAdjusted, Proportional, Uniform
 from .retention import KeepNewest, KeepRandom, KeepTop, Retention, Rows
 from .sequences.buffer import SequenceBuffer
 from .sequences.windows import SequenceBatch
+from .simulation.delay import DelayBuffer
+from .simulation.history import HistoryBuffer
 
 __all__ = [
     "BackgroundWriter",

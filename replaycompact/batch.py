@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from . import nest
+from .base import nest
+from .base.versions import register_dataclass
 from .sequences.windows import SequenceBatch
-from .versions import register_dataclass
 
 
 @dataclass(eq=False)

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from . import checks, compiled, declared, transitions
+from .base import checks
+from .base.versions import Self
 from .batch import Batch
-from .checkpoint import buffers
-from .checkpoint.buffers import Parts
+from .checkpoint import stores
+from .checkpoint.settings import Choices
+from .checkpoint.snapshot import Snapshot, parsing, whole
+from .core import compiled, transitions
+from .core.buffer import BaseBuffer
+from .core.intake import Saved, Settings, TransitionIntake
+from .frames import saving as frames_saving
+from .frames.codec import FrameCodec
 from .frames.options import SharedFrames
-from .frames.stage import first_stage
-from .frames.store import FrameStore
-from .front import Front
-from .kernels.state import Write
-from .nstep import Folder
+from .nstep.collector import NStepCollector
 from .priority import Priority, Proportional
 from .retention import Retention, default_retention
-from .store import inputs
-from .store.layout import Layout
-from .store.rows import RowStore
-from .versions import Self
+from .store import RowStore
 
 
-class ReplayBuffer(Front[Batch, Parts]):
+class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
     """A prioritized replay buffer that, when full, keeps its best rows by compacting in place.
 
     The first `add` fixes the fields' structure, shapes and dtypes.
@@ -47,8 +47,7 @@ class ReplayBuffer(Front[Batch, Parts]):
         backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
     """
 
-    _kind, _saving = Batch, buffers
-    _own = (*[f"_{name}" for name in Parts._fields], "_stage")
+    batch_type, _section, _unfixed_fields = Batch, "buffer", ("extras",)
 
     def __init__(
         self,
@@ -66,31 +65,23 @@ class ReplayBuffer(Front[Batch, Parts]):
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
-        n_step = checks.integer("n_step", n_step, 1)
-        gamma = checks.real("gamma", gamma, 0, 1)
-        narrowed = transitions.check_storage_dtypes(storage_dtypes)
-        priority = Proportional() if priority is None else priority
-        retention = default_retention() if retention is None else retention
-        rows = capacity, num_envs, device, priority, retention, seed, backend
-        store = (
-            RowStore(*rows) if frames is None else FrameStore(*rows, frames=frames, n_step=n_step)
+        settings = Settings(
+            checks.integer("n_step", n_step, 1),
+            checks.real("gamma", gamma, 0, 1),
+            transitions.check_storage_dtypes(storage_dtypes),
         )
-        store.fill.hold_back(n_step - 1)
-        self._install(Parts(store, None, n_step, gamma, narrowed, sample_device, fixed=False))
-
-    def _install(self, parts: Parts) -> None:
-        self._store, self._folder, self._fixed = parts.store, parts.folder, parts.fixed
-        self._stage = first_stage(parts.store, parts.folder)
-        self._n_step, self._gamma = parts.n_step, parts.gamma
-        self._storage_dtypes = parts.storage_dtypes
-        super()._install(parts)
-
-    def _unknown(self) -> Layout:
-        return transitions.UNKNOWN
-
-    def _parts(self) -> Parts:
-        settings = self._n_step, self._gamma, self._storage_dtypes, self._sample_device
-        return Parts(self._store, self._folder, *settings, self._fixed)
+        store = RowStore(
+            capacity,
+            num_envs,
+            device,
+            Proportional() if priority is None else priority,
+            default_retention() if retention is None else retention,
+            seed,
+            backend,
+            rows_held=settings.n_step - 1,
+            codec=None if frames is None else FrameCodec(frames, settings.n_step),
+        )
+        self._install(TransitionIntake(store, settings, NStepCollector), sample_device)
 
     @classmethod
     def from_env(cls, envs: Any, capacity: int, **options: Any) -> Self:
@@ -99,13 +90,10 @@ class ReplayBuffer(Front[Batch, Parts]):
         The spaces give the shapes and dtypes, to which writes are cast. The first `add` fixes
         only `extras`.
         """
-        from .spaces import buffer_for, spaces_of
+        from .core.spaces import buffer_for, spaces_of
 
         obs, action, lanes = spaces_of(envs, options.pop("num_envs", None))
-        return cast(Self, buffer_for(obs, action, capacity, cls=cls, num_envs=lanes, **options))
-
-    def _declare(self, obs: Any, action: Any) -> None:
-        self._define(declared.without_extras(obs, action, self._storage_dtypes))
+        return buffer_for(cls, obs, action, capacity, num_envs=lanes, **options)
 
     def add(
         self,
@@ -128,24 +116,11 @@ class ReplayBuffer(Front[Batch, Parts]):
             mask: False where an env made no transition.
             extras: A dict of anything else to keep with each row.
         """
-        values = {
-            "obs": obs,
-            "action": action,
-            "extras": extras,
-            "next_obs": next_obs,
-            "terminated": terminated,
-            "truncated": self._untruncated if truncated is None else truncated,
-            "reward": reward,
-        }
+        values = obs, action, extras, next_obs, terminated, truncated, reward
         if is_dynamo_compiling():
-            arguments = {**values, "td_error": td_error, "mask": mask}
-            return compiled.write(self._handle, "add", arguments)
+            return compiled.write_steps(self._handle, "add", values, td_error, mask)
         with self._store.lock:
-            write = self._checked(values, td_error, mask, None)
-            if self._stage is None:
-                self._store.write(write)
-            else:
-                self._stage.add(write)
+            self._intake.add(values, td_error, mask)
 
     def extend(
         self,
@@ -161,81 +136,11 @@ class ReplayBuffer(Front[Batch, Parts]):
         extras: Any = None,
     ) -> None:
         """Store `[envs, steps, ...]`, with the same result as `add` for each step in turn."""
-        values = {
-            "obs": obs,
-            "action": action,
-            "extras": extras,
-            "next_obs": next_obs,
-            "terminated": terminated,
-            "truncated": truncated,
-            "reward": reward,
-        }
+        values = obs, action, extras, next_obs, terminated, truncated, reward
         if is_dynamo_compiling():
-            arguments = {**values, "td_error": td_error, "mask": mask}
-            return compiled.write(self._handle, "extend", arguments)
-        values["reward"] = reward = inputs.as_tensor("reward", reward)
-        if reward.ndim < 2:
-            raise ValueError(
-                f"reward has shape {list(reward.shape)}. Pass [num_envs, steps] to extend, with "
-                "[None] in front for a single env, or one step to add."
-            )
-        steps = reward.shape[1]
-        if truncated is None:
-            values["truncated"] = self._untruncated[:, None].expand(-1, steps)
+            return compiled.write_steps(self._handle, "extend", values, td_error, mask)
         with self._store.lock:
-            write = self._checked(values, td_error, mask, steps)
-            if self._stage is None:
-                self._store.extend(write)
-            else:
-                self._stage.extend(write)
-
-    def _checked(
-        self, values: dict[str, Any], td_error: Any, mask: Any, steps: int | None
-    ) -> Write:
-        """The arguments as the kernels take them. The first that pass fix the layout."""
-        store, device = self._store, self._store.device
-        if store.journal.owed:
-            store.recover()
-        lead = (store.envs,) if steps is None else (store.envs, steps)
-        if (layout := store.layout and store.layout.served) is None:
-            layout = transitions.layout_of(values, len(lead), self._storage_dtypes)
-        elif not self._fixed:
-            layout = declared.with_extras(layout, values["extras"], len(lead), self._storage_dtypes)
-        sources = layout.sources(values, lead, device)
-        if td_error is not None:
-            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, device)
-        if mask is not None:
-            mask = inputs.numbers("mask", mask, lead, torch.bool, device)
-        if not self._fixed:
-            store.refuse_capture("The first add allocates the rows", "Add a step")
-            if store.layout is None or store.layout.served.fields != layout.fields:
-                self._define(layout, fixed=True)
-            self._fixed = True
-        if self._folder is not None:
-            return Write(sources, steps, td_error, mask)
-        # The last column, the discount, is gamma gated by the terminated flag.
-        sources.append(sources[transitions.TERMINATED + 1])
-        return Write(sources, steps, td_error, mask, None, len(sources) - 1, self._gamma)
-
-    def _define(self, layout: Layout, *, fixed: bool = False) -> None:
-        store, n, old = self._store, self._n_step, self._store.layout
-        layout = store.packed(layout)
-        folder = Folder(store, layout, n, self._gamma) if n > 1 else None
-        if folder is None:
-            store.warm_up(layout)  # here, so that a signal's handler can still save meanwhile
-
-        def allocate() -> None:
-            # Rows declared without extras are still empty, and both sets may not fit at once.
-            store.state.add_rows((), 0)
-            store.define(layout)
-
-        def install_or_undo() -> None:
-            if store.layout is layout:
-                self._folder, self._stage, self._fixed = folder, first_stage(store, folder), fixed
-            else:
-                store.state.add_rows(*((old.places, old.row_bytes) if old else ((), 0)))
-
-        store.journal.attempt(allocate, install_or_undo)
+            self._intake.extend(values, td_error, mask)
 
     def end_episodes(self, mask: Any = None) -> None:
         """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
@@ -245,13 +150,8 @@ class ReplayBuffer(Front[Batch, Parts]):
         """
         if is_dynamo_compiling():
             return compiled.write(self._handle, "end_episodes", {"mask": mask})
-        store = self._store
-        if mask is not None:
-            mask = inputs.numbers("mask", mask, (store.envs,), torch.bool, store.device)
-        with store.lock:
-            store.recover()
-            if self._folder is not None:
-                self._folder.end_episodes(mask)
+        with self._store.lock:
+            self._intake.end_episodes(mask)
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record new TD errors, `[batch]` or `[batch, 1]`, for the rows of `batch.key`.
@@ -287,18 +187,57 @@ class ReplayBuffer(Front[Batch, Parts]):
         )
 
     @property
-    def nbytes(self) -> int:
-        """All the memory held: rows, bookkeeping and scratch. Rows count from the first `add`."""
-        return self._store.state.nbytes + (self._stage.nbytes if self._stage else 0)
-
-    @property
     def frames(self) -> SharedFrames | None:
-        return self._store.frames if isinstance(self._store, FrameStore) else None
+        return self._store.codec.frames if isinstance(self._store.codec, FrameCodec) else None
 
     @property
     def n_step(self) -> int:
-        return self._n_step
+        return self._intake.settings.n_step
 
     @property
     def gamma(self) -> float:
-        return self._gamma
+        return self._intake.settings.gamma
+
+    # What a checkpoint holds besides the store's rows
+
+    def _capture(self) -> Snapshot:
+        snapshot = super()._capture()
+        if isinstance(self._store.codec, FrameCodec):
+            frames_saving.capture(snapshot, self._store, self._store.codec)
+        return snapshot
+
+    @classmethod
+    def _refuse_other_kinds(cls, snapshot: Snapshot) -> None:
+        if "buffer" not in snapshot.settings:
+            held = "a SequenceBuffer" if "sequences" in snapshot.settings else "an adapter's rows"
+            raise ValueError(
+                f"{snapshot.origin} holds {held}, not a ReplayBuffer. Load it with the class that "
+                "saved it."
+            )
+
+    def _refuse_unlike(self, snapshot: Snapshot) -> None:
+        if (shared := "frames" in snapshot.settings) != (self.frames is not None):
+            raise ValueError(
+                f"The state dict was saved with{'' if shared else 'out'} shared frames, and this "
+                f"buffer was made with{'out' if shared else ''} them. Load it into a buffer that "
+                "was made as the saved one was."
+            )
+
+    @classmethod
+    def _restore_intake(cls, snapshot: Snapshot, choices: Choices) -> TransitionIntake:
+        shared = "frames" in snapshot.settings
+        with parsing(snapshot.origin):
+            served = snapshot.settings["frames" if shared else "store"]["layout"]
+            saved = Saved.parse(snapshot.settings["buffer"], served)
+            envs = whole("num_envs", snapshot.settings["store"]["num_envs"], 1)
+        n_step = saved.settings.n_step
+        if n_step > 1 and served is not None:
+            # A damaged n_step must not decide how much is allocated, so an array must confirm it.
+            snapshot.stream("pending.rewards", torch.float32, (envs, n_step))
+        codec, layout = frames_saving.saved_codec(snapshot, n_step) if shared else (None, None)
+        store = stores.restore(snapshot, choices, rows_held=n_step - 1, codec=codec, layout=layout)
+        intake = TransitionIntake(store, saved.settings, NStepCollector)
+        intake.restore(snapshot, saved)
+        if codec:
+            frames_saving.restore_pool(snapshot, store, codec)
+        return intake

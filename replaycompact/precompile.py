@@ -5,8 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 
+from .frames import on_numba as frames
 from .kernels.on_numba import bundles, cache, native
-from .kernels.on_numba.fingerprint import fingerprint
+from .nstep import on_numba as nstep
+from .sequences import on_numba as sequences
+from .simulation import on_numba as simulation
+
+ALL = bundles.ROWS, bundles.COMPACTION, *[m.BUNDLE for m in (nstep, frames, sequences, simulation)]
 
 
 def main() -> None:
@@ -15,9 +20,8 @@ def main() -> None:
         description="Compile all the CPU kernels into the cache, so that no later program waits.",
         epilog="NUMBA_CACHE_DIR chooses the folder, and NUMBA_CPU_NAME the processor.",
     ).parse_args()
-    bundles.load(*bundles.ALL)
-    key = fingerprint()
-    found = [cache.find(bundle.name, key) for bundle in bundles.ALL]
+    bundles.load(*ALL)
+    found = [cache.find(bundle.name, bundle.key()) for bundle in ALL]
     if None in found:
         sys.exit("The kernels were compiled, but are not cached.")
     folders = sorted({str(path.parent) for path, _ in filter(None, found)})

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from . import checks
+from .base import checks
 
 
-class Law(NamedTuple):
+class PriorityParams(NamedTuple):
     """mass = (max(|error|, floor) + eps)^alpha, and weight = (least mass / mass)^beta."""
 
     alpha: float
@@ -38,9 +38,11 @@ class Proportional:
         object.__setattr__(self, "beta", checks.real("beta", self.beta, 0, 1))
         object.__setattr__(self, "eps", checks.real("eps", self.eps, 0))
 
-    def _law(self) -> Law:
+    def params(self) -> PriorityParams:
         by_buffer = self.normalize == "buffer"
-        return Law(self.alpha, self.eps, beta=self.beta, weighted=True, by_buffer=by_buffer)
+        return PriorityParams(
+            self.alpha, self.eps, beta=self.beta, weighted=True, by_buffer=by_buffer
+        )
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,24 @@ class LossAdjusted:
         object.__setattr__(self, "alpha", checks.real("alpha", self.alpha, 0))
         object.__setattr__(self, "floor", checks.real("floor", self.floor, 0))
 
-    def _law(self) -> Law:
-        return Law(self.alpha, floor=self.floor)
+    def params(self) -> PriorityParams:
+        return PriorityParams(self.alpha, floor=self.floor)
 
 
 @dataclass(frozen=True)
 class Uniform:
     """Equal masses and unit weights. Errors are still recorded, for retention to rank by."""
 
-    def _law(self) -> Law:
-        return Law(alpha=0.0)
+    def params(self) -> PriorityParams:
+        return PriorityParams(alpha=0.0)
 
 
 Priority = Proportional | LossAdjusted | Uniform
+
+
+def check_priority(priority: object) -> Priority:
+    if not isinstance(priority, Priority):
+        raise TypeError(
+            f"priority is {priority!r}. Pass rc.Proportional(), rc.LossAdjusted() or rc.Uniform()."
+        )
+    return priority

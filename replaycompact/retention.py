@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks
-from .kernels.on_torch.evict import ages, by_lane, luck
+from .base import checks
+from .kernels.on_torch.rank import ages, by_lane, row_random_bits
 from .kernels.state import MAGNITUDE, State
 
 
@@ -43,7 +43,7 @@ class Rows:
     @cached_property
     def random(self) -> Tensor:
         """float64 in [0, 1), fixed for the row's life."""
-        return luck(self._state).double() / 2**32
+        return row_random_bits(self._state).double() / 2**32
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -116,3 +116,16 @@ class KeepNewest(Retention):
 
 def default_retention() -> Retention:
     return KeepTop()
+
+
+def check_retention(retention: object) -> Retention:
+    if not isinstance(retention, Retention):
+        raise TypeError(
+            f"retention is {retention!r}. Pass rc.KeepTop(), rc.KeepRandom(), "
+            "rc.KeepNewest() or an instance of your own subclass of rc.Retention."
+        )
+    return retention
+
+
+def is_ring(retention: Retention) -> bool:
+    return type(retention).score is KeepNewest.score

@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import replaycompact as rc
-from replaycompact.versions import COMPILES_CALLS
+from replaycompact.base.versions import COMPILES_CALLS
 
 compiles_calls = pytest.mark.skipif(not COMPILES_CALLS, reason="needs a newer torch")
 

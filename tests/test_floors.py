@@ -4,7 +4,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.test_extras import PROJECT, ROOT
+from tests.base.test_optional import PROJECT, ROOT
 
 # Python's version, the extras that suit the environment, and its pins of what they and we need.
 ENVIRONMENTS = {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_extras import NEEDS, PROJECT
+from tests.base.test_optional import NEEDS, PROJECT
 
 ROOT = Path(__file__).parents[1]
 pytestmark = [

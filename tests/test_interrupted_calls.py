@@ -204,10 +204,11 @@ def test_by_real_signals_while_threads_copy_wide_rows(kind, wanted):
 def test_a_late_step_never_reads_what_the_caller_has_since_changed(backend, monkeypatch):
     if backend.name != "triton":
         pytest.skip("only Triton takes a sequence's step in two launches")
-    from replaycompact.kernels.on_triton import windows
 
     def fail(*args):
         raise KeyboardInterrupt
+
+    from replaycompact.sequences import on_triton as windows
 
     buffer = make(backend, "sequences")
     *fields, _ = (field[:, 0].to(backend.device, copy=True) for field in steps(0, 1))
@@ -225,7 +226,9 @@ def test_a_change_that_cannot_be_finished_says_so_and_yields_to_a_load():
 
     buffer, t = about_to_evict(BACKENDS[0], "plain")
     saved, rows = buffer.state_dict(), rows_of(copy.deepcopy(buffer))
-    buffer._store.kernels = SimpleNamespace(**vars(buffer._store.kernels) | {"settle": fail})
+    buffer._store.kernels = SimpleNamespace(
+        **vars(buffer._store.kernels) | {"rebuild_index_and_tree": fail}
+    )
     with pytest.raises(MemoryError):
         add(buffer, t)
     with pytest.raises(MemoryError) as caught:

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from .. import checks, serving
+from ..base import checks
+from ..base.versions import Self
 from ..batch import Batch
 from ..buffer import ReplayBuffer
-from ..versions import Self
-from .stage import Stage, Streams
+from ..core import serving
+from ..core.buffer import intake_of
+from .transfer import Streams, Transfer
 from .worker import Worker
 
 
@@ -42,7 +44,8 @@ class Prefetcher:
         with worker.turn:
             worker.check()
             if not worker.sent:
-                draws.buffer._store.require_rows()  # here, where the refusal stops nothing
+                # Refuse an empty buffer here, since an error on the thread would end it.
+                intake_of(draws.buffer).store.require_rows()
             while worker.sent < self._taken + worker.depth:
                 worker.submit(partial(draws.draw, worker.sent))
             worker.wait(self._taken + 1)
@@ -62,7 +65,7 @@ class Prefetcher:
         """Finish the draws under way and end the thread. It can be called again."""
         self._worker.close()
         self._draws.ready.clear()
-        self._draws.stages.clear()
+        self._draws.transfers.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +83,7 @@ class _Draws:
     def __init__(self, buffer: ReplayBuffer, size: int) -> None:
         self.buffer, self._size = buffer, size
         self._streams = Streams(buffer.device, buffer.sample_device)
-        self.stages: dict[torch.device, Stage] = {}
+        self.transfers: dict[torch.device, Transfer] = {}
         self.ready: dict[int, Batch] = {}
 
     def draw(self, number: int) -> None:
@@ -90,17 +93,17 @@ class _Draws:
             self.ready[number] = buffer.sample(self._size) if direct else self._carried(served)
 
     def _carried(self, served: torch.device) -> Batch:
-        store, size = self.buffer._store, self._size
-        if served not in self.stages:
-            self.stages[served] = Stage(store.device, served, self._streams)
-        stage = self.stages[served]
+        store, size = intake_of(self.buffer).store, self._size
+        if served not in self.transfers:
+            self.transfers[served] = Transfer(store.device, served, self._streams)
+        transfer = self.transfers[served]
         with store.lock:  # or another thread could load rows of another layout meanwhile
             layout = store.require_rows().served
             forms = [(column.stored, (size, *column.shape)) for column in layout.columns]
-            *columns, weight, key = stage.open(
+            *columns, weight, key = transfer.open(
                 (*forms, (torch.float32, (size,)), (torch.int64, (size,)))
             )
             store.sample(columns, weight, key, None)
-        stage.seal()
-        with stage.delivered() as arrays:
+        transfer.seal()
+        with transfer.delivered() as arrays:
             return serving.batch_of(Batch, layout, [array.clone() for array in arrays], served)

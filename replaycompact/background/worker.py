@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable
 
 # Forks run the later hook first, and `_pause` must wait for a job before its compiling is barred.
-from .. import devices  # noqa: F401
-from ..versions import add_note
+from ..base import devices  # noqa: F401
+from ..base.versions import add_note
 
 
 class _Bell:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, devices, nest
+from ..base import checks, devices, inputs, nest
+from ..base.versions import Self
 from ..buffer import ReplayBuffer
-from ..store import inputs
+from ..core.buffer import intake_of
+from ..core.transitions import ARGUMENTS
 from ..store.layout import Layout
-from ..versions import Self
-from .stage import Stage, Streams
+from .transfer import Streams, Transfer
 from .worker import Worker
 
 
@@ -33,7 +34,7 @@ class BackgroundWriter:
             raise TypeError(f"buffer is {buffer!r}. Pass an rc.ReplayBuffer.")
         depth = checks.integer("depth", depth, 1, 2**20)
         self._buffer, self._streams = buffer, Streams(buffer.device)
-        self._stages: dict[tuple[int, torch.device], Stage] = {}
+        self._transfers: dict[tuple[int, torch.device], Transfer] = {}
         self._worker = Worker(self, depth)
 
     def add(
@@ -67,14 +68,8 @@ class BackgroundWriter:
         extras: Any = None,
     ) -> None:
         """Queue `ReplayBuffer.extend`. The arrays are yours again on return."""
-        reward = inputs.as_tensor("reward", reward)
-        if reward.ndim < 2:
-            raise ValueError(
-                f"reward has shape {list(reward.shape)}. Pass [num_envs, steps] to extend, or one "
-                "step to add."
-            )
         steps = obs, action, extras, next_obs, terminated, truncated, reward
-        self._write(steps, td_error, mask, reward.shape[1])
+        self._write(steps, td_error, mask, inputs.steps_in(reward))
 
     def end_episodes(self, mask: Any = None) -> None:
         """Queue `ReplayBuffer.end_episodes`."""
@@ -93,17 +88,15 @@ class BackgroundWriter:
 
     def _write(self, step: Sequence[Any], td_error: Any, mask: Any, steps: int | None) -> None:
         self._worker.check()
-        buffer, values = self._buffer, dict(zip(_FIELDS, step, strict=True))
+        buffer, values = self._buffer, dict(zip(ARGUMENTS, step, strict=True))
         lead = (buffer.num_envs,) if steps is None else (buffer.num_envs, steps)
-        if not buffer._fixed:
+        intake = intake_of(buffer)
+        if not intake.fixed:
             # The first step fixes the fields now, so that the second can be checked against them.
-            first = dict(values)
-            if first["truncated"] is None:
-                first["truncated"] = first["terminated"]
-            with buffer._store.lock:
-                buffer._checked(first, td_error, mask, steps)
-        assert buffer._store.layout is not None
-        layout = buffer._store.layout.served
+            with intake.store.lock:
+                intake_of(buffer).checked(step, td_error, mask, steps)
+        assert intake.store.layout is not None
+        layout = intake.store.layout.served
         if values["truncated"] is None:
             del values["truncated"]
 
@@ -132,13 +125,13 @@ class BackgroundWriter:
             worker.check()
             worker.wait(worker.sent - worker.depth + 1)
             place = worker.sent % worker.depth, source
-            if (stage := self._stages.get(place)) is None:
-                stage = self._stages[place] = Stage(source, target, self._streams)
-            staged = stage.open(tuple([(array.dtype, array.shape) for array in arrays]))
+            if (transfer := self._transfers.get(place)) is None:
+                transfer = self._transfers[place] = Transfer(source, target, self._streams)
+            staged = transfer.open(tuple([(array.dtype, array.shape) for array in arrays]))
             for to, array in zip(staged, arrays, strict=True):
                 to.copy_(array)
-            stage.seal()
-            worker.submit(partial(_deliver, stage, call))
+            transfer.seal()
+            worker.submit(partial(_deliver, transfer, call))
 
     def flush(self) -> None:
         """Block until every queued call has been made. Call it before you save the buffer."""
@@ -148,7 +141,7 @@ class BackgroundWriter:
     def close(self) -> None:
         """`flush`, then end the thread and free the staging memory. It can be called again."""
         self._worker.close()
-        self._stages.clear()
+        self._transfers.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -171,14 +164,11 @@ class BackgroundWriter:
     @property
     def nbytes(self) -> int:
         """The staging memory held, on all devices."""
-        return sum(stage.nbytes for stage in list(self._stages.values()))
+        return sum(transfer.nbytes for transfer in list(self._transfers.values()))
 
 
-_FIELDS = ("obs", "action", "extras", "next_obs", "terminated", "truncated", "reward")
-
-
-def _deliver(stage: Stage, call: Callable[..., None]) -> None:
-    with stage.delivered() as arrays:
+def _deliver(transfer: Transfer, call: Callable[..., None]) -> None:
+    with transfer.delivered() as arrays:
         call(*arrays)
 
 

@@ -1,5 +1,4 @@
-"""Saving and loading, in two layers and two containers that meet in a `Snapshot`.
+"""Saving and loading. `stores` turns a row store into a `Snapshot`, and `archive` that into a file.
 
-`stores` captures and restores a row store of any layout, and `buffers` adds what a
-`ReplayBuffer` holds besides. `archive` keeps a snapshot in a file, and `dicts` in a state dict.
+A buffer adds its own settings and arrays to the snapshot in between.
 """

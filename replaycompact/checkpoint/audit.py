@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..kernels import Backend
-from ..kernels.state import BETA, DRAWS, HUGE, INFINITY, MAGNITUDE, OVERFLOWS, TINY, Pending, State
+from ..kernels.state import BETA, DRAWS, HUGE, INFINITY, MAGNITUDE, OVERFLOWS, TINY, State
 from . import live
 from .snapshot import Snapshot
 
@@ -20,8 +20,11 @@ def lanes(snapshot: Snapshot, state: State) -> None:
     )
     require(state.counters[DRAWS:] >= 0, "a counter is negative")
     require(state.counters[OVERFLOWS] == 0, "its counters record rows that were lost")
-    require(state.law.isfinite() & (state.law >= 0), "the priority's law is negative or not finite")
-    require(state.law[BETA] <= 1, "beta is above 1")
+    require(
+        state.params.isfinite() & (state.params >= 0),
+        "the priority's law is negative or not finite",
+    )
+    require(state.params[BETA] <= 1, "beta is above 1")
 
 
 def rows(snapshot: Snapshot, state: State) -> None:
@@ -48,12 +51,6 @@ def keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:
     for block in live.blocks(state):
         found = kernels.find(state, state.keys[block])
         snapshot.require(found == _positions(state, block), "two rows have the same key")
-
-
-def cursors(snapshot: Snapshot, pending: Pending) -> None:
-    for name, values in (("head", pending.heads), ("count", pending.counts)):
-        within = (values >= 0) & (values < pending.n)
-        snapshot.require(within, f"a lane's {name} of pending steps is not below n_step")
 
 
 def _positions(state: State, block: slice | torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import devices, nest
+from ..base import devices, nest
 from ..kernels.choice import is_default
 from ..priority import LossAdjusted, Priority, Proportional, Uniform
 from ..retention import KeepNewest, KeepRandom, KeepTop, Retention

@@ -1,15 +1,21 @@
-"""A checkpoint apart from its container: plain settings, and arrays that flow in parts."""
+"""A checkpoint apart from any file: plain settings, and arrays that flow in parts.
+
+As a state dict it is plain data and CPU tensors, which `torch.load(weights_only=True)` accepts.
+"""
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..base.devices import zeros
 
 # A file has the lowest version that describes it. An older reader would take the cells of shared
 # frames for observations, and would lose deferred rows.
@@ -128,3 +134,28 @@ def whole(name: str, value: Any, low: int) -> int:
     if type(value) is not int or not low <= value < 2**63:
         raise ValueError(f"{name} is {value!r}")
     return value
+
+
+def to_dict(snapshot: Snapshot) -> dict[str, Any]:
+    # JSON turns subclasses of str and int, such as NumPy's among a field's keys, into plain ones.
+    settings = json.loads(json.dumps(snapshot.settings))
+    arrays = {name: _gathered(array) for name, array in snapshot.arrays.items()}
+    return snapshot.header() | {"settings": settings, "arrays": arrays}
+
+
+def _gathered(array: Array) -> Tensor:
+    flat = zeros(array.nbytes // array.dtype.itemsize, array.dtype, torch.device("cpu"))
+    return Stream(array).fill(flat).view(array.shape)
+
+
+def from_dict(state: Mapping[str, Any]) -> Snapshot:
+    origin = "The state dict"
+    found = dict(state) if isinstance(state, Mapping) else state
+    check_header(origin, found, "Pass what state_dict() returned, or give a file's path to load.")
+    with parsing(origin):
+        arrays = {}
+        for name, tensor in state["arrays"].items():
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"the array {name!r} is a {type(tensor).__name__}")
+            arrays[name] = Array.of(tensor.detach())
+        return Snapshot(dict(state["settings"]), arrays, origin)

@@ -1,19 +1,21 @@
-"""The lower layer: a row store, of any layout, to a snapshot and back."""
+"""A row store, of any layout, to a snapshot and back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
-from .. import checks
+from ..base import checks
+from ..base.devices import Stopwatch
 from ..kernels.choice import BACKENDS, backend_name
-from ..kernels.state import BETA, NONFINITE
+from ..store import RowStore
 from ..store.layout import Layout
-from ..store.rows import RowStore
+from ..store.protocols import Codec
 from . import audit, live, settings
 from .settings import Choices
 from .snapshot import Array, Snapshot, parsing, whole
 
-_SMALL = ("counts", "lengths", "counters", "law")
+# The arrays that are saved whole, by their names in a checkpoint and in `State`.
+_SMALL = {"counts": "counts", "lengths": "lengths", "counters": "counters", "law": "params"}
 
 
 def capture(store: RowStore) -> Snapshot:
@@ -32,7 +34,7 @@ def capture(store: RowStore) -> Snapshot:
         "compactions": store.compactions,
         "compaction_seconds": store.stopwatch.seconds(),
     }
-    arrays = {name: Array.of(getattr(state, name)) for name in _SMALL}
+    arrays = {name: Array.of(getattr(state, own)) for name, own in _SMALL.items()}
     arrays |= {name: live.gathered(state, t, count) for name, t in live.tables(state).items()}
     return Snapshot({"store": described}, arrays)
 
@@ -41,29 +43,29 @@ def restore(
     snapshot: Snapshot,
     choices: Choices,
     *,
-    make: Callable[..., RowStore] = RowStore,
+    rows_held: int = 0,
+    codec: Codec | None = None,
     layout: Layout | None = None,
 ) -> RowStore:
-    """A subclass gives its constructor, and its own form of the saved layout."""
-    store = _empty(snapshot, choices, make, layout)
+    """With a codec, pass its form of the saved `layout`."""
+    store = _empty(snapshot, choices, rows_held, codec, layout)
     state = store.state
-    for name in _SMALL:
-        snapshot.fill(name, getattr(state, name))
+    for name, own in _SMALL.items():
+        snapshot.fill(name, getattr(state, own))
     audit.lanes(snapshot, state)
     count = int(state.lengths.sum())
     snapshot.require(store.layout is not None or not state.counts.any(), "its rows have no layout")
     for name, table in live.tables(state).items():
         live.scatter(state, table, snapshot.stream(name, table.dtype, (count, *table.shape[1:])))
     audit.rows(snapshot, state)
-    store.kernels.settle(state)
+    store.kernels.rebuild_index_and_tree(state)
     audit.keys(snapshot, state, store.kernels)
-    store.adopt(state, int(state.lengths.max()))
-    store.beta, store._warned = float(state.law[BETA]), bool(state.counters[NONFINITE])
+    store.loaded()
     return store
 
 
 def _empty(
-    snapshot: Snapshot, choices: Choices, make: Callable[..., RowStore], layout: Layout | None
+    snapshot: Snapshot, choices: Choices, rows_held: int, codec: Codec | None, layout: Layout | None
 ) -> RowStore:
     """A store with the saved settings and no rows."""
     origin = snapshot.origin
@@ -102,7 +104,9 @@ def _empty(
                     "cannot run here. Pass device='cpu', which brings its own back end."
                 ) from error
     # Any seed but None, which would draw from the caller's global generator.
-    store = make(capacity, envs, device, priority, retention, 0, backend)
+    store = RowStore(
+        capacity, envs, device, priority, retention, 0, backend, rows_held=rows_held, codec=codec
+    )
     if store.state.ring != ring:
         snapshot.require(retention is not policy, f"ring is {ring}, with {policy}")
         raise ValueError(
@@ -111,7 +115,7 @@ def _empty(
         )
     if layout is not None:
         store.define(layout)
-    store.compactions, store.stopwatch._seconds = compactions, seconds
+    store.compactions, store.stopwatch = compactions, Stopwatch(store.device, seconds)
     return store
 
 
@@ -139,8 +143,3 @@ def check_alike(store: RowStore, saved: RowStore, *, ignore: Collection[str] = (
 def _forms(layout: Layout, ignore: Collection[str]) -> dict[str, str]:
     fields = [field for name, field in layout.served.fields.items() if name not in ignore]
     return {c.name: f"{c.dtype} {list(c.shape)}" for field in fields for c in field.columns}
-
-
-def take_over(store: RowStore, fresh: RowStore) -> None:
-    """Keep the object and its lock, which other threads hold, and replace all else."""
-    vars(store).update(vars(fresh), lock=store.lock)

@@ -1,1 +1,7 @@
 """In-place compaction of arrays that the caller owns."""
+
+from ..kernels import warm_up_cpu_compaction
+from ..kernels.spans import Array
+from ..kernels.workspace import Workspace
+
+__all__ = ["Array", "Workspace", "warm_up_cpu_compaction"]

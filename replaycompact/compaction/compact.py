@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import checks, handles
-from ..devices import may_not_wait
+from ..base import checks, operators
+from ..base.devices import may_not_wait
+from ..base.operators import operator
+from ..base.versions import increment_versions
 from ..kernels import load_backend
 from ..kernels.spans import Array, Scores, Span
 from ..kernels.workspace import Workspace
-from ..operators import operator
-from ..versions import increment_versions
 from .slide import is_contiguous, slid_view, slide_
 from .targets import checked
 from .trees import arrays_in, map_arrays
@@ -93,7 +93,7 @@ def compact_named_(
             raise TypeError("Compiled code cannot compact NumPy arrays in place. Pass tensors.")
         lengths = None if lengths is None else torch.as_tensor(lengths)
         names = "\n".join([name, named_keep[0], *arrays])
-        handle = None if workspace is None else workspace._handle
+        handle = None if workspace is None else workspace.handle
         options = magnitude, lengths, exchange, contiguous, handle, backend
         _compact(names, [scores, *arrays.values()], named_keep[1], *options)
         return named_keep[1]
@@ -101,7 +101,7 @@ def compact_named_(
     kernels = load_backend(backend, device)
     keep = checks.integer(*named_keep, 0, slots, ", the slots in a lane")
     if workspace is None:
-        workspace = Workspace._for_one_call()
+        workspace = Workspace.for_one_call()
     elif not isinstance(workspace, Workspace):
         raise TypeError(f"workspace is {workspace!r}. Pass an rc.Workspace() or None.")
     for label, array in arrays.items() if contiguous else ():
@@ -141,7 +141,7 @@ def _compact(names: str, tensors: list[Tensor], keep: int, *options: Any) -> Non
         lengths=lengths,
         exchange=exchange,
         contiguous=contiguous,
-        workspace=None if handle is None else handles.owner(handle),
+        workspace=None if handle is None else operators.owner_of(handle),
         backend=backend,
     )
 
@@ -160,5 +160,5 @@ def _lengths(
             checks.integer("an entry of lengths", extreme, 0, slots, ", the slots in a lane")
     if given.dtype == torch.int64 and given.device == device and given.stride() == (1,):
         return given
-    staged = workspace._take("lengths", envs, torch.int64, device)[:envs]
+    staged = workspace.take("lengths", envs, torch.int64, device)[:envs]
     return staged.copy_(given.reshape(-1), non_blocking=may_not_wait(given, device))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from .. import checks
+from ..base import checks
 from ..kernels.spans import Array
 from ..kernels.workspace import Workspace
 from .compact import compact_named_, kept_view

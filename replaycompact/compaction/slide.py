@@ -35,7 +35,7 @@ def slide_(array: Array, keep: int, workspace: Workspace) -> None:
     lanes = flat.view(envs, -1)
     block = lanes.shape[1] // slots * keep
     gap = lanes.shape[1] - block
-    staging = workspace._take("staging", min(STAGING_BYTES, len(flat)), torch.uint8, flat.device)
+    staging = workspace.take("staging", min(STAGING_BYTES, len(flat)), torch.uint8, flat.device)
 
     def shift(start: int, source: Tensor, clear: bool) -> None:
         if not clear:

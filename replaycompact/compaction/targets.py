@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import checks
-from ..devices import CPU
+from ..base import checks
+from ..base.devices import CPU
 from ..kernels.spans import Array, Span
 
 # Whether each dtype of score is signed, and the bits of its infinity.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..base.nest import is_tensordict
 from ..kernels.spans import Array
-from ..nest import is_tensordict
 
 _ARRAYS = Tensor, np.ndarray
 

@@ -1,4 +1,7 @@
-"""Which cells are in use. Nothing counts references: a sweep looks at the rows afresh."""
+"""Which cells are in use, and moving those to a pool of another size.
+
+Nothing counts references: a sweep looks at the rows afresh.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.pool import Pool
 from ..kernels.state import State
 from .layout import SharedLayout
+from .pool import Pool
 
 
 class Users(NamedTuple):
@@ -53,7 +56,7 @@ def free_all_but(pool: Pool, used: Tensor) -> None:
     pool.room.copy_(room[:, 0])
 
 
-def rows_that_fit(pool: Pool, users: Users, places: Tensor, budget: int) -> Tensor:
+def rows_that_fit(pool: Pool, users: Users, budget: int, places: Tensor) -> Tensor:
     """The most rows of each lane, taken in the order of `places`, that use `budget` cells at most.
 
     `places` is `[envs, slots]`, and 0 for each lane's best row.
@@ -68,3 +71,33 @@ def rows_that_fit(pool: Pool, users: Users, places: Tensor, budget: int) -> Tens
         first.scatter_reduce_(0, cells, by_position, "amin")
     first.index_fill_(0, users.of_steps(), 0)
     return first[1:].view(pool.envs, pool.cells).sort().values[:, budget].minimum(state.lengths)
+
+
+_CHUNK_BYTES = 1 << 22
+_CHUNK_CELLS = 1 << 18
+
+
+def chunks(pool: Pool, used: Tensor) -> Iterator[Tensor]:
+    """The cells in use, rising, with a few megabytes of frames to a chunk."""
+    for number, block in enumerate(used.view(-1).split(_CHUNK_CELLS)):
+        if len(cells := block.nonzero().view(-1) + (1 + number * _CHUNK_CELLS)):
+            yield from cells.split(max(1, _CHUNK_BYTES // pool.frame_bytes))
+
+
+def move_frames(old: Pool, new: Pool, users: Users) -> list[tuple[Tensor, Tensor]]:
+    """Copy the frames of `users`, which must fit, and give its rows their new cells.
+
+    The old pool is only read. So are the pinned cells, which are returned beside their new values.
+    """
+    used, lanes = in_use(old, users), torch.arange(new.envs, device=new.device)[:, None]
+    counted = used.cumsum(1)
+    targets = torch.nn.functional.pad(((lanes * new.cells + counted) * used).view(-1), (1, 0))
+    for cells in chunks(old, used):
+        new.frames.index_copy_(0, targets[cells], old.frames.index_select(0, cells))
+    free_all_but(new, torch.arange(new.cells, device=new.device) < counted[:, -1:])
+    for shared in users.layout.shared:
+        for side in users.layout.cells(users.state, shared):
+            for cells in side.unbind(1):
+                cells.copy_(targets[cells])
+    new.latest.copy_(targets[old.latest])
+    return [(cells, targets[cells]) for cells in users.pinned if cells is not old.latest]

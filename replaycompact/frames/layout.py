@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import nest
-from ..kernels.pool import Part, Stacks
+from ..base import nest
 from ..kernels.state import State
 from ..store.layout import Column, Field, Layout
 from .options import SharedFrames
+from .pool import Part, Stacks
 from .served import ServedLayout
 
 

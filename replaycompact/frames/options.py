@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
-from .. import checks
+from ..base import checks
 
 MAX_STACK = 256
 

@@ -1,25 +1,35 @@
-"""Batches of whole stacks, in memory that is used again once no tensor refers to it.
-
-The C allocator hands large freed blocks back to the system, and faulting them in again takes
-several times as long as filling them.
-"""
+"""Whole stacks, as batches and retention policies see them."""
 
 from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..base import nest
+from ..store import memory
 from ..store.layout import Column, Field, Layout
+from .pool import FrameKernels, Part, Pool
+
+if TYPE_CHECKING:
+    from .layout import SharedLayout
 
 _LEAST, _MOST = 1 << 17, 1 << 27  # bytes of an array that is worth keeping
 
 
 class ServedLayout(Layout):
+    """Batches whose stacks are in memory that is used again once no tensor refers to it.
+
+    The C allocator hands large freed blocks back to the system, and faulting them in again takes
+    several times as long as filling them.
+    """
+
     def __init__(self, fields: Mapping[str, Field], *, strided: Collection[str]) -> None:
         super().__init__(fields, strided=strided)
         self.served = weakref.proxy(self)  # a cycle would hold the memory past the buffer's end
@@ -50,3 +60,64 @@ class ServedLayout(Layout):
             weakref.finalize(lent, unused.append, block).atexit = False
         # Detached, so that it is no view to autograd, as a small batch's is not.
         return torch.from_numpy(lent).view(column.stored).view(count, *column.shape).detach()
+
+
+Maker = Callable[[], Any]
+
+
+class PolicyLayout(Layout):
+    """The rows for a retention policy. A shared array is assembled only if the policy reads it."""
+
+    def __init__(self, layout: SharedLayout, kernels: FrameKernels, pool: Pool) -> None:
+        super().__init__(layout.fields)
+        # Not itself, since a cycle would hold a discarded pool until the next collection.
+        self.served = layout.served
+        self._layout, self._kernels, self._pool = layout, kernels, pool
+
+    def nested(self, columns: Sequence[Tensor], lead: tuple[int, ...]) -> Any:
+        makers: list[Maker] = [column.detach for column in columns]
+        for shared in self._layout.shared:
+            for i in shared.columns:
+                column = self._layout.served.columns[i]
+                makers[i] = cache(partial(self._assembled, column, shared.part, columns[i]))
+        leaves = iter(makers)
+        return _Lazy(
+            {name: _maker(field.spec, leaves, lead) for name, field in self.fields.items()}
+        )
+
+    def _assembled(self, column: Column, part: Part, cells: Tensor) -> Tensor:
+        envs, slots, stack = cells.shape
+        needed, free = envs * slots * column.nbytes, memory.free_bytes(cells.device)
+        if needed > free:
+            raise MemoryError(
+                f"The retention policy reads rows.{column.name}, whose frames are shared. Whole "
+                f"stacks for every row need {needed:,} bytes, but {free:,} are free. Put what the "
+                "policy ranks by in extras."
+            )
+        out = torch.empty(envs, slots, *column.shape, dtype=column.stored, device=cells.device)
+        self._kernels.assemble(self._pool, part, cells.contiguous().view(1, -1, stack), [out])
+        return out
+
+
+def _maker(spec: nest.Spec, leaves: Iterator[Maker], lead: tuple[int, ...]) -> Maker:
+    if spec is None:
+        return next(leaves)
+    if spec[0] == "dict":
+        makers = [_maker(child, leaves, lead) for child in spec[2]]
+        return partial(_Lazy, dict(zip(spec[1], makers, strict=True)))
+    own = [next(leaves) for _ in nest.paths(spec, "")]
+    return lambda: nest.unflatten(spec, (make() for make in own), lead)
+
+
+class _Lazy(Mapping[Any, Any]):
+    def __init__(self, makers: Mapping[Any, Maker]) -> None:
+        self._makers = makers
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._makers[key]()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)

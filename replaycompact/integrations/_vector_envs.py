@@ -11,7 +11,7 @@ import gymnasium
 import torch
 from gymnasium.vector import VectorEnv
 
-from ..versions import release
+from ..base.versions import release
 
 _GYMNASIUM = release(gymnasium.__version__)
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import nest
+from ..base import nest
+from ..base.inputs import as_tensor
+from ..base.optional import require
 from ..buffer import ReplayBuffer
-from ..extras import require
-from ..store.inputs import as_tensor
 
 require("gymnasium", "gymnasium")
 

@@ -10,15 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import checks
+from ..base import checks, inputs
+from ..compaction import Array, Workspace, warm_up_cpu_compaction
 from ..compaction.compact import compact_named_
 from ..compaction.compactor import Five, InplacePERCompactor
 from ..compaction.targets import device_of
 from ..compaction.trees import map_arrays
-from ..kernels.spans import Array
-from ..kernels.warm import warm_up_cpu_compaction
-from ..kernels.workspace import Workspace
-from ..store import inputs
 from . import _stock
 
 __all__ = ["CleanRLReplayBufferInplaceHook", "buffer_td_errors", "compact_buffer"]

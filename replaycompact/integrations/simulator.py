@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import nest
 from ..background import BackgroundWriter
+from ..base import nest
+from ..base.devices import zeros
+from ..base.inputs import cast, shaped
+from ..base.traceable import as_tensor, flags_
 from ..buffer import ReplayBuffer
-from ..kernels.state import zeros
-from ..store.inputs import cast, shaped
-from ..traceable import as_tensor, flags_
 
 __all__ = ["Recorder"]
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from functools import cache
+from types import ModuleType
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from .choice import backend_name
-from .pool import Part, Pool, Stacks
 from .spans import Plan, Scores, Span
-from .state import Pending, State, Write
-from .windows import Stage, Step
+from .state import State, Write
 from .workspace import Workspace
 
 
@@ -35,14 +35,6 @@ class Backend(Protocol):
     def write(self, state: State, write: Write) -> None:
         """Append rows to their lanes."""
 
-    def fold(
-        self, pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Tensor]
-    ) -> None:
-        """Queue a step, then finish the rows that have their horizon or whose episode ended.
-
-        `ends` is the two flags, terminated and truncated. With no step, only they apply.
-        """
-
     def sample(
         self, state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
     ) -> None:
@@ -61,23 +53,44 @@ class Backend(Protocol):
         maximum for each lane's `recent` newest rows. The lower half falls with age.
         """
 
-    def settle(self, state: State) -> None:
+    def rebuild_index_and_tree(self, state: State) -> None:
         """Clear what lies outside each lane's length, then rebuild the key index and the tree."""
-
-    def share(self, pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) -> None:
-        """Set `pool.latest` to the cells of a step, given as each part's `obs` and `next_obs`.
-
-        A frame takes the cell of the first of its guesses with the same bytes, or else a free one.
-        Every lane of the bool `mask` must have `2 * stack` free.
-        """
-
-    def assemble(self, pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:
-        """Fill one or two contiguous `outs` with stacks, from int32 `cells[outs, rows, stack]`."""
-
-    def append(self, stage: Stage, step: Step) -> None:
-        """Add a step to each lane's window, and mark the finished windows in `stage.order`."""
 
 
 @cache
 def load_backend(name: str | None, device: torch.device) -> Backend:
     return cast(Backend, importlib.import_module(f".on_{backend_name(name, device)}", __name__))
+
+
+@cache
+def load_feature(package: str, backend: str) -> ModuleType:
+    """A feature's kernels, which are in its own `on_torch.py`, `on_numba.py` and `on_triton.py`."""
+    return importlib.import_module(f"{package}.on_{backend}")
+
+
+Row = tuple[tuple[tuple[int, int], ...], int]  # `State.columns` and `State.row_bytes`
+
+
+def warm_up(backend: str, state: State, row: Row, packages: Collection[str]) -> None:
+    """Compile or load the kernels of a store with such rows, and leave the store as it is.
+
+    Args:
+        packages: The features whose kernels it will call too.
+    """
+    if backend != "torch":
+        importlib.import_module(f".on_{backend}.warm", __name__).warm_up(state, row, packages)
+
+
+def warm_up_cpu_compaction() -> None:
+    """Compile or load what compacts any arrays on a CPU."""
+    from .on_numba import bundles
+
+    bundles.load(bundles.COMPACTION)
+
+
+def announce(kind: str) -> None:
+    """Say why the program waits. A back end calls this once it finds that it must compile."""
+    logging.getLogger("replaycompact").warning(
+        "replaycompact is compiling its %s kernels, which takes some seconds and is then cached.",
+        kind,
+    )

@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from .. import devices, versions
+from ..base import devices, versions
 
 BACKENDS = ("triton", "numba", "torch")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..versions import add_note
+from ..base.versions import add_note
 
 Step = Callable[[], object]
 

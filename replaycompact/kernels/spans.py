@@ -112,8 +112,8 @@ class Plan(NamedTuple):
     def empty(cls, scores: Scores, keep: int, workspace: Workspace) -> Plan:
         # The pitch suits every `keep`, so that a change of it allocates nothing.
         envs, slots, pitch = scores.envs, scores.slots, scores.slots // 2
-        pairs = workspace._take("pairs", envs * 2 * pitch, torch.int32, scores.device)
-        counts = workspace._take("counts", envs, torch.int32, scores.device)
+        pairs = workspace.take("pairs", envs * 2 * pitch, torch.int32, scores.device)
+        counts = workspace.take("counts", envs, torch.int32, scores.device)
         return cls(pairs, counts, envs, slots, pitch, min(keep, slots - keep))
 
     def padded(self, start: int, stop: int) -> tuple[Tensor, Tensor]:

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .. import devices
+from ..base import devices
+from ..base.devices import zeros
 from .journal import Journal
 from .workspace import Workspace
 
@@ -37,7 +36,7 @@ HUGE = (2 - 2.0**-23) * 2.0**127
 MARGIN = 2.0**-48
 
 SEED, SALT, DRAWS, DROPPED, NONFINITE, OVERFLOWS = range(6)  # entries of `counters`
-ALPHA, EPS, FLOOR, BETA = range(4)  # entries of `law`
+ALPHA, EPS, FLOOR, BETA = range(4)  # entries of `params`
 BY_ERROR, BY_RANDOM, BY_GIVEN = range(3)
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed integers.
@@ -48,18 +47,6 @@ SHUFFLE_ROUNDS = 6
 # A prime above any capacity. It turns each lap of keys round the index by a new amount, so
 # that survivors with a period, such as episode ends, do not share buckets.
 LAP_TURN = 2654435761
-
-
-def zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A flat tensor that starts on a cache line and can be written in or out of inference mode."""
-    with torch.inference_mode(False):
-        if device.type != "cpu":
-            return torch.zeros(count, dtype=dtype, device=device)
-        # NumPy asks for huge pages, which random access needs, and touches none until used.
-        size = count * dtype.itemsize
-        raw = np.zeros(size + 128, np.uint8)
-        start = -raw.ctypes.data % 64
-        return torch.from_numpy(raw[start : start + size + 64])[:size].view(dtype)
 
 
 class State:
@@ -108,19 +95,13 @@ class State:
         self.index = zeros(0 if ring else self.capacity, torch.int64, device)
 
         self.counters = zeros(OVERFLOWS + 1, torch.int64, device)
-        self.law = zeros(BETA + 1, torch.float64, device)  # mass = (max(e, floor) + eps)^alpha
+        self.params = zeros(BETA + 1, torch.float64, device)  # mass = (max(e, floor) + eps)^alpha
 
         self.workspace, self.journal = Workspace(), journal or Journal()
-        self.bound: Any = None  # whatever the back end derives from the above
+        self.prepared: Any = None  # whatever the back end derives from the above
 
-    def new_rows(self, row_bytes: int) -> Tensor:
-        return zeros((self.capacity + 1) * row_bytes, torch.uint8, self.device)
-
-    def add_rows(
-        self, columns: tuple[tuple[int, int], ...], row_bytes: int, rows: Tensor | None = None
-    ) -> None:
-        self.rows = self.new_rows(row_bytes) if rows is None else rows
-        self.columns, self.row_bytes, self.bound = columns, row_bytes, None
+    def set_rows(self, columns: tuple[tuple[int, int], ...], row_bytes: int, rows: Tensor) -> None:
+        self.rows, self.columns, self.row_bytes, self.prepared = rows, columns, row_bytes, None
 
     def peak(self) -> Tensor:
         """The largest of `errors`, from the top of the tree. It is negative if none is measured."""
@@ -139,10 +120,10 @@ class State:
         # One buffer for each power of two: a captured graph may hold the address of a smaller one.
         bits = (count - 1).bit_length()
         name = f"{name}{bits}"
-        if not self.workspace._holds(name, self.device) and devices.capturing(self.device):
+        if not self.workspace.holds(name, self.device) and devices.capturing(self.device):
             # Only a replay would zero it, so it must stay that graph's own.
             return zeros(1 << bits, dtype, self.device)
-        return self.workspace._take(name, 1 << bits, dtype, self.device, 0)
+        return self.workspace.take(name, 1 << bits, dtype, self.device, 0)
 
     @property
     def nbytes(self) -> int:
@@ -164,14 +145,26 @@ class Write(NamedTuple):
     order: Tensor | None = None
     # int32 `[steps]`: the largest of `State.errors` before each step. None asks the tree.
     peaks: Tensor | None = None
-    # The column `gate` has a bool source, and stores 0 where that is set, else float32 `value`.
-    gate: int = -1
-    value: float = 0.0
+    # This column's source is the bool `terminated`. It stores 0 where that is set, else `gamma`.
+    discount_column: int = -1
+    gamma: float = 0.0
 
     def strides(self, source: Tensor) -> tuple[int, int]:
         """A source's bytes from env to env and from step to step."""
         strides, unit = source.stride(), source.itemsize
         return strides[0] * unit, 0 if self.steps is None else strides[1] * unit
+
+    def part(self, start: int, stop: int) -> Write:
+        """Some steps of a write whose `order` is a mask."""
+        if stop - start == self.steps:
+            return self
+        errors, mask = (
+            None if values is None else values[:, start:stop].contiguous()
+            for values in (self.errors, self.order)
+        )
+        sources = [source[:, start:stop] for source in self.sources]
+        peaks = None if self.peaks is None else self.peaks[start:stop]
+        return Write(sources, stop - start, errors, mask, peaks, self.discount_column, self.gamma)
 
     def one_by_one(self) -> Iterator[Write]:
         """Each step of a write whose `order` is a mask."""
@@ -181,32 +174,9 @@ class Write(NamedTuple):
                 for values in (self.errors, self.order)
             )
             sources = [source[:, step] for source in self.sources]
-            yield Write(sources, None, errors, mask, None, self.gate, self.value)
+            yield Write(sources, None, errors, mask, None, self.discount_column, self.gamma)
 
 
 # The error of a waiting row that came without one: a NaN that no arithmetic produces, which
 # `write` does not count as non-finite.
 NO_ERROR = 0x7FBADBAD
-
-
-@dataclass(eq=False)
-class Pending:
-    """Each lane's steps that wait for their n-step return, in a ring of `n` cells."""
-
-    envs: int
-    n: int
-    device: torch.device
-    # uint8 `[envs, n, bytes]` for what a row takes from its first step, and `[envs, 1, bytes]`
-    # for what it takes from its last. In memory they are time-major.
-    held: Sequence[Tensor]
-    rewards: Tensor  # float32 [envs, n]
-    errors: Tensor  # int32 [envs, n], the bits of each step's error
-    heads: Tensor  # int32 [envs], the oldest cell
-    counts: Tensor  # int32 [envs]
-    powers: Tensor  # float64 [n + 1], of gamma
-    # The result of the last fold, each `[envs, n]`.
-    returns: Tensor
-    discounts: Tensor
-    order: Tensor
-    journal: Journal
-    bound: Any = None

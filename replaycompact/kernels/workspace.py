@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import handles
+from ..base import operators
 
 
 class Workspace:
@@ -20,13 +20,13 @@ class Workspace:
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.device], Tensor] = {}
         # One that is made while tracing would be new at every call, which is as good as none.
-        self._handle = None if torch.compiler.is_dynamo_compiling() else handles.issue(self)
+        self.handle = None if torch.compiler.is_dynamo_compiling() else operators.issue_handle(self)
 
     @classmethod
-    def _for_one_call(cls) -> Workspace:
+    def for_one_call(cls) -> Workspace:
         """One without a handle, which takes longer to issue than a warm call takes to check."""
         workspace = cls.__new__(cls)
-        workspace._buffers, workspace._handle = {}, None
+        workspace._buffers, workspace.handle = {}, None
         return workspace
 
     @property
@@ -34,10 +34,10 @@ class Workspace:
         """The bytes held now."""
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
-    def _holds(self, name: str, device: torch.device) -> bool:
+    def holds(self, name: str, device: torch.device) -> bool:
         return (name, device) in self._buffers
 
-    def _take(
+    def take(
         self,
         name: str,
         count: int,

@@ -8,21 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..front import Front
+from ..base import inputs
+from ..checkpoint.settings import Choices
+from ..checkpoint.snapshot import Snapshot
+from ..core.buffer import BaseBuffer
 from ..priority import Priority, Proportional
 from ..retention import Retention, default_retention
-from ..store import inputs
-from ..store.layout import Layout
-from ..store.rows import RowStore
-from . import saving, windows
-from .cutter import Cutter
-from .saving import Parts
+from ..store import RowStore
+from . import windows
+from .intake import ROWS_HELD, WindowIntake, checked_settings
 from .windows import SequenceBatch
 
-_ARGUMENTS = ("obs", "next_obs", "state", *windows.GIVEN)
 
-
-class SequenceBuffer(Front[SequenceBatch, Parts]):
+class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
     """A prioritized, compacting buffer whose rows are windows of one episode's steps.
 
     The first `add` fixes the fields' structure, shapes and dtypes.
@@ -37,7 +35,7 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
     The other arguments are `ReplayBuffer`'s.
     """
 
-    _kind, _saving, _own = SequenceBatch, saving, ("_cutter", "_settings")
+    batch_type, _section = SequenceBatch, "sequences"
 
     def __init__(
         self,
@@ -56,25 +54,13 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
-        chosen = saving.checked(length, overlap, gamma, eta, storage_dtypes)
+        settings = checked_settings(length, overlap, gamma, eta, storage_dtypes)
         priority = Proportional() if priority is None else priority
         retention = default_retention() if retention is None else retention
-        store = RowStore(capacity, num_envs, device, priority, retention, seed, backend)
-        store.fill.hold_back(1)  # the open window
-        self._install(Parts(store, None, chosen, sample_device))
-
-    def _install(self, parts: Parts) -> None:
-        self._store, self._cutter, self._settings, _ = parts
-        self._store.when_stored = (
-            f"a window is stored once it has {self.length} steps, or its episode ends"
+        store = RowStore(
+            capacity, num_envs, device, priority, retention, seed, backend, rows_held=ROWS_HELD
         )
-        super()._install(parts)
-
-    def _unknown(self) -> Layout:
-        return windows.unknown(self.length)
-
-    def _parts(self) -> Parts:
-        return Parts(self._store, self._cutter, self._settings, self._sample_device)
+        self._install(WindowIntake(store, settings), sample_device)
 
     def add(
         self,
@@ -99,11 +85,9 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
             mask: False where an env made no transition. Gymnasium's vector envs by default spend
                 the step after an episode's end on the reset, which must be masked.
         """
-        truncated = self._untruncated if truncated is None else truncated
         values = obs, next_obs, state, action, extras, terminated, truncated, reward
         with self._store.lock:
-            cutter, sources, td_error, mask = self._checked(values, td_error, mask, ())
-            cutter.add(sources, td_error, mask)
+            self._intake.take(values, td_error, mask, None)
 
     def extend(
         self,
@@ -120,44 +104,9 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         extras: Any = None,
     ) -> None:
         """Take `[envs, steps, ...]`, with the same result as `add` for each step in turn."""
-        if len(shape := inputs.as_tensor("reward", reward).shape) < 2:
-            raise ValueError(f"reward has shape {list(shape)}. Pass [num_envs, steps] to extend.")
-        if truncated is None:
-            truncated = self._untruncated[:, None].expand(-1, shape[1])
         values = obs, next_obs, state, action, extras, terminated, truncated, reward
         with self._store.lock:
-            cutter, sources, *optional = self._checked(values, td_error, mask, (shape[1],))
-            for step in range(shape[1]):
-                error, mask = (None if t is None else t[:, step].contiguous() for t in optional)
-                cutter.add([source[:, step] for source in sources], error, mask)
-
-    def _checked(
-        self, given: tuple[Any, ...], td_error: Any, mask: Any, steps: tuple[int, ...]
-    ) -> tuple[Cutter, list[Tensor], Tensor | None, Tensor | None]:
-        """The arguments as the kernels take them. The first that pass fix the layout."""
-        if self._store.journal.owed:
-            self._store.recover()
-        store, cutter, values = self._store, self._cutter, dict(zip(_ARGUMENTS, given, strict=True))
-        lead = (store.envs, *steps)
-        store.refuse_capture("A SequenceBuffer may compact at any step", "Add steps")
-        if td_error is not None:
-            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, store.device)
-        if mask is not None:
-            mask = inputs.numbers("mask", mask, lead, torch.bool, store.device)
-        if cutter is not None:
-            return cutter, cutter.sources(values, lead), td_error, mask
-        if values["state"] is not None:
-            windows.check_first_state(values["state"], lead)
-        layout = windows.layout_of(values, len(lead), self.length, self._settings.storage_dtypes)
-        cutter = Cutter(store, layout, self._settings)
-        sources = cutter.sources(values, lead)
-
-        def install() -> None:
-            if store.layout is layout:
-                self._cutter = cutter
-
-        store.journal.attempt(lambda: store.define(layout), install)
-        return cutter, sources, td_error, mask
+            self._intake.take(values, td_error, mask, inputs.steps_in(reward))
 
     def end_episodes(self, mask: Any = None) -> None:
         """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
@@ -168,8 +117,8 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
             mask = inputs.numbers("mask", mask, (self.num_envs,), torch.bool, self.device)
         with self._store.lock:
             self._store.recover()
-            if self._cutter is not None:
-                self._cutter.end_episodes(mask)
+            if self._intake.collector is not None:
+                self._intake.collector.end_episodes(self._store, mask)
 
     def update_priorities(self, keys: Any, td_error: Any, *, mask: Any = None) -> None:
         """Record each step's TD error, `[batch, length]`, for the windows of `batch.key`.
@@ -201,16 +150,24 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
                 )
             mask = inputs.numbers("mask", mask, mask.shape[:2], torch.bool, self.device)
         with store.lock:
-            if self._cutter is None or not len(keys):
+            if self._intake.collector is None or not len(keys):
                 return store.update(keys, errors[:, 0])
-            counted = self._cutter.valid_steps(keys)
+            counted = self._valid_steps(keys)
             counted = counted if mask is None else counted & mask
-            store.update(keys, windows.window_errors(errors, counted, self._settings.eta))
+            store.update(keys, windows.window_errors(errors, counted, self._intake.settings.eta))
+
+    def _valid_steps(self, keys: Tensor) -> Tensor:
+        """The `valid` of these stored windows, and all False for those that are gone."""
+        positions, layout = self._store.find(keys), self._store.layout
+        assert layout is not None
+        offset, size = layout.places[layout.columns.index(layout.fields["valid"].columns[0])]
+        valid = self._store.packed_rows.view(torch.bool)[:, offset : offset + size]
+        return valid[positions] & (positions >= 0)[:, None]
 
     def stats(self) -> dict[str, float]:
         """`ReplayBuffer`'s numbers, counted in windows, and `broken_episodes`."""
         with self._store.lock:
-            broken = self._cutter.breaks() if self._cutter else 0
+            broken = self._intake.collector.breaks() if self._intake.collector else 0
             return super().stats() | {"broken_episodes": broken}
 
     def __repr__(self) -> str:
@@ -222,18 +179,25 @@ class SequenceBuffer(Front[SequenceBatch, Parts]):
         )
 
     @property
-    def nbytes(self) -> int:
-        """All the memory held, unfinished windows included. Rows count from the first `add`."""
-        return self._store.state.nbytes + (self._cutter.nbytes if self._cutter else 0)
-
-    @property
     def length(self) -> int:
-        return self._settings.length
+        return self._intake.settings.length
 
     @property
     def overlap(self) -> int:
-        return self._settings.overlap
+        return self._intake.settings.overlap
 
     @property
     def gamma(self) -> float:
-        return self._settings.gamma
+        return self._intake.settings.gamma
+
+    @classmethod
+    def _refuse_other_kinds(cls, snapshot: Snapshot) -> None:
+        if "sequences" not in snapshot.settings:
+            raise ValueError(
+                f"{snapshot.origin} does not hold a SequenceBuffer. Load it with the class that "
+                "saved it."
+            )
+
+    @classmethod
+    def _restore_intake(cls, snapshot: Snapshot, choices: Choices) -> WindowIntake:
+        return WindowIntake.restore(snapshot, choices)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import nest, transitions
-from ..store.inputs import as_tensor
+from ..base import nest
+from ..base.inputs import as_tensor
+from ..base.versions import register_dataclass
+from ..core import transitions
 from ..store.layout import Field, Layout
-from ..versions import register_dataclass
 
 # What `add` takes for each step besides its observations, in the order of a window's columns.
 GIVEN = ("action", "extras", "terminated", "truncated", "reward")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..base.inputs import as_tensor
 from ..compaction.targets import score_format
 from ..kernels import Backend
 from ..kernels.on_torch.compact import ordered
+from ..kernels.on_torch.rank import ages, by_lane
 from ..kernels.spans import Plan, Scores, Span
 from ..kernels.state import BY_ERROR, BY_RANDOM, State
 from ..retention import KeepRandom, KeepTop, Retention, Rows
-from .inputs import as_tensor
 from .layout import Layout
 
 # Scores that the ranking kernel works out itself, with no tensor in between.
@@ -47,7 +49,7 @@ def scores_of(state: State, layout: Layout, policy: Retention) -> int | Tensor:
 def plan_for(kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int) -> Plan:
     """The moves that leave each lane's best `keep` rows in its first slots.
 
-    The ranks take the key index's memory, so `settle` must follow, whatever happens.
+    The ranks take the key index's memory, so `rebuild_index_and_tree` must always follow.
     """
     ranks = state.index.view(state.envs, state.slots)
     kernels.rank(state, by, recent, ranks)
@@ -68,7 +70,7 @@ def compact(kernels: Backend, state: State, by: int | Tensor, keep: int, recent:
         else:
             shorten()
 
-    state.journal.attempt(evict, lambda: kernels.settle(state))
+    state.journal.attempt(evict, lambda: kernels.rebuild_index_and_tree(state))
 
 
 def move_rows(kernels: Backend, state: State, plan: Plan) -> None:
@@ -78,3 +80,62 @@ def move_rows(kernels: Backend, state: State, plan: Plan) -> None:
         for array, size in state.per_row().values()
     ]
     kernels.move(plan, spans, [False] * len(spans))
+
+
+def best_of_runs(kernels: Backend, state: State, by: int | Tensor, run: int) -> int | Tensor:
+    """For each row, the highest score in its `run` consecutive rows, as `by` gives them.
+
+    A policy's scores promise only an order, so their maximum means something and a mean does not.
+    """
+    if run == 1:
+        return by
+    scores = (_ranks(kernels, state, by, 0) >> 32).int()
+    # Empty slots have negative keys, and so a run of their own.
+    runs, slots = (by_lane(state, state.keys) // (state.envs * run)).sort()
+    numbers = (runs != runs.roll(1, 1)).cumsum(1) % state.slots
+    best = scores.scatter_reduce(1, numbers, scores.gather(1, slots), "amax", include_self=False)
+    return scores.scatter_(1, slots, best.gather(1, numbers))
+
+
+def trim(
+    kernels: Backend,
+    state: State,
+    by: int | Tensor,
+    recent: int,
+    rows_that_fit: Callable[[Tensor], Tensor],
+) -> int:
+    """`RowStore.trim`. It sorts each lane, which `compact` avoids by giving all one length."""
+    places = _places(kernels, state, by, recent)
+    keep = rows_that_fit(places)
+    if lost := int((state.lengths - keep).sum()):
+        steps: list[Callable[[], object]] = []
+        if not state.ring and state.slots > 1:
+            plan = _plan(state, places < keep[:, None], keep)
+            steps.append(lambda: move_rows(kernels, state, plan))
+        steps += lambda: state.lengths.copy_(keep), lambda: kernels.rebuild_index_and_tree(state)
+        state.journal.finish(*steps)
+    return lost
+
+
+def _places(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Tensor:
+    """Each row's place in its lane, from 0 for the best. No empty slot comes before a row."""
+    empty = by_lane(state, state.keys) < 0
+    if state.ring:
+        return ages(state).masked_fill_(empty, state.slots)
+    ranks = _ranks(kernels, state, by, recent).masked_fill_(empty, -(2**63))
+    order = ranks.argsort(dim=1, descending=True, stable=True)
+    return ranks.scatter_(1, order, torch.arange(state.slots, device=state.device).expand_as(order))
+
+
+def _ranks(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Tensor:
+    ranks = torch.empty(state.envs, state.slots, dtype=torch.int64, device=state.device)
+    kernels.rank(state, by, recent, ranks)
+    return ranks
+
+
+def _plan(state: State, kept: Tensor, keep: Tensor) -> Plan:
+    """What `Backend.select` would give, if it took a `keep` for each lane."""
+    below, pitch = torch.arange(state.slots, device=state.device) < keep[:, None], state.slots // 2
+    sides = torch.stack([below & ~kept, kept & ~below], 1).to(torch.int8)
+    pairs = sides.argsort(dim=2, descending=True, stable=True)[..., :pitch].int().reshape(-1)
+    return Plan(pairs, sides[:, 0].sum(1, dtype=torch.int32), state.envs, state.slots, pitch, pitch)

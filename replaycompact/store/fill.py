@@ -16,17 +16,14 @@ class Fill:
         reserved: Steps that replays of a CUDA graph may still add, without the host seeing them.
     """
 
-    def __init__(self, slots: int, *, ring: bool) -> None:
+    def __init__(self, slots: int, *, ring: bool, rows_held: int = 0) -> None:
         self.slots, self._ring = slots, ring
-        self.most, self.exact, self.rows_held, self.reserved = 0, True, 0, 0
+        self.most, self.exact, self.rows_held, self.reserved = 0, True, rows_held, 0
 
     @property
     def room(self) -> int:
         """The steps that surely fit in every lane. It may be negative."""
         return self.slots - self.most
-
-    def hold_back(self, rows: int) -> None:
-        self.rows_held = rows
 
     def restart(self, slots: int, most: int, *, exact: bool) -> None:
         """Count lanes that were filled some other way, as by a load or a resize."""

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import nest
-from ..devices import moved
-from .inputs import as_tensor, cast, shaped
+from ..base import nest
+from ..base.devices import moved
+from ..base.inputs import as_tensor, cast, shaped
 
 
 class Column(NamedTuple):
@@ -26,6 +26,9 @@ class Column(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.stored.itemsize
+
+    def empty(self, count: int, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(count, *self.shape, dtype=dtype or self.stored, device=device)
 
 
 class Field(NamedTuple):
@@ -83,7 +86,7 @@ class Layout:
         return sources
 
     def empty(self, count: int, device: torch.device) -> list[Tensor]:
-        return [torch.empty(count, *c.shape, dtype=c.stored, device=device) for c in self.columns]
+        return [c.empty(count, device) for c in self.columns]
 
     def views(self, rows: Tensor) -> list[Tensor]:
         """The columns of uint8 `[..., row_bytes]` rows, as views."""

@@ -1,9 +1,12 @@
-"""Refusing a store that cannot fit, before the operating system ends the process over it."""
+"""The default `Allocator`. It refuses what cannot fit, before the system kills the process."""
 
 from __future__ import annotations
 
 import psutil
 import torch
+
+from ..base.devices import zeros
+from ..kernels import backend_name
 
 # A key, an error, a mass, the key index, the tree, and a compaction's plan. A GPU's updates need a
 # few bytes more, which are left out so that nothing that would fit is refused.
@@ -25,3 +28,12 @@ def require(capacity: int, row_bytes: int, device: torch.device) -> None:
             f"({each:,} a row), but {free:,} are free. Pass a capacity under {free // each:,}, "
             "or narrow the float fields with storage_dtypes."
         )
+
+
+def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
+    return zeros(nbytes, torch.uint8, device)
+
+
+def has_fast_kernels(device: torch.device) -> bool:
+    """Whether a store there would have compiled kernels, and not hundreds of torch calls a step."""
+    return backend_name(None, device) != "torch"

@@ -1,32 +1,56 @@
-"""`RowStore`: making a store, and reading its rows. The kernels do the work."""
+"""`RowStore`: rows, their keys and priorities, and when to compact. The kernels do the work."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
 
-from .. import checks, devices
-from ..kernels import backend_name, load_backend
+from ..base import checks, devices, inputs
+from ..kernels import backend_name, load_backend, warm_up
 from ..kernels.journal import Journal
 from ..kernels.on_torch.chance import random_word
-from ..kernels.on_torch.evict import by_lane
-from ..kernels.state import BETA, MAGNITUDE, SALT, SEED, State
-from ..kernels.warm import warm_up
-from ..priority import Priority
-from ..retention import KeepNewest, Retention
-from . import inputs, memory
-from .lanes import Lanes
+from ..kernels.on_torch.rank import by_lane
+from ..kernels.state import (
+    BETA,
+    DRAWS,
+    MAGNITUDE,
+    NONFINITE,
+    ONE,
+    OVERFLOWS,
+    SALT,
+    SEED,
+    State,
+    Write,
+)
+from ..priority import Priority, check_priority
+from ..retention import Retention, check_retention, is_ring
+from . import evict, memory, resize
+from .fill import Fill
 from .layout import Layout
+from .protocols import Allocator, Codec
+from .steps import stretch
 
 
-class RowStore(Lanes):
-    """Rows of any named fields, in one lane for each env. Safe to call from several threads."""
+class Summary(NamedTuple):
+    size: int
+    mass: float  # of all rows
+    least_mass: float
+    peak: int  # the bits of the largest measured error, or negative if none is measured
 
-    when_stored = "masked steps store none, and with n_step > 1 a row waits for its later steps"
-    extra_kernels: tuple[str, ...] = ()  # that a subclass calls
+
+@final
+class RowStore:
+    """Rows of any named fields, in one lane for each env. Safe to call from several threads.
+
+    Args:
+        rows_held: The most rows that a collector in front of the store holds back from a lane.
+            They are given room in advance, since an episode's end releases them all at once.
+    """
 
     def __init__(
         self,
@@ -37,93 +61,332 @@ class RowStore(Lanes):
         retention: Retention,
         seed: int | None,
         backend: str | None,
+        *,
+        rows_held: int = 0,
+        codec: Codec | None = None,
+        allocator: Allocator = memory,
     ) -> None:
-        if not isinstance(priority, Priority):
-            raise TypeError(
-                f"priority is {priority!r}. Pass rc.Proportional(), rc.LossAdjusted() or "
-                "rc.Uniform()."
-            )
-        if not isinstance(retention, Retention):
-            raise TypeError(
-                f"retention is {retention!r}. Pass rc.KeepTop(), rc.KeepRandom(), "
-                "rc.KeepNewest() or an instance of your own subclass of rc.Retention."
-            )
+        self.priority, self.retention = check_priority(priority), check_retention(retention)
         self.envs = checks.integer("num_envs", envs, 1)
         self.backend = backend_name(backend, devices.parse("device", device))
         self.device = devices.resolve("device", device)
         self.kernels = load_backend(backend, self.device)
-        self.priority, self.retention, self.law = priority, retention, priority._law()
+        self.codec, self.allocator, self.params = codec, allocator, priority.params()
+        self.lock, self.journal = threading.RLock(), Journal()
         self.layout: Layout | None = None
-        self.journal = Journal()
-        self.state = state = self.allocate(capacity)
+        self.compactions, self.stopwatch = 0, devices.Stopwatch(self.device)
+        # For the error that sampling an empty store raises.
+        self.when_stored = (
+            "masked steps store none, and with n_step > 1 a row waits for its later steps"
+        )
+        # A collector's finished rows, while the compaction that must come first is under way or
+        # has raised. They are stored before the collector's next step.
+        self.deferred: Write | None = None
+        self._warned_of_nan = False
+        self._writing = False  # stays set if a write raises, since `fill` may then be wrong
+
+        state = self._new_state(capacity)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
         state.counters[SEED] = checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**63
         state.counters[SALT] = random_word(state.counters[SEED], -1)
-        state.law.copy_(torch.tensor(self.law[: BETA + 1], dtype=torch.float64, device="cpu"))
-        self.beta = self.law.beta
+        state.params.copy_(torch.tensor(self.params[: BETA + 1], dtype=torch.float64, device="cpu"))
+        self.beta = self.params.beta
+        self.fill = Fill(state.slots, ring=state.ring, rows_held=rows_held)
+        self._adopt(state, 0, exact=True)
 
-        super().__init__(state)
+    # Memory
 
-    def allocate(self, capacity: int) -> State:
-        """Empty memory for this store's rows at some capacity."""
+    def _new_state(self, capacity: int) -> State:
         why = ": it counts the rows of all envs, and each of num_envs needs a slot"
         capacity = checks.integer("capacity", capacity, self.envs, why=why)
         capacity -= capacity % self.envs
-        memory.require(capacity, self.layout.row_bytes if self.layout else 0, self.device)
+        self.allocator.require(capacity, self.layout.row_bytes if self.layout else 0, self.device)
         checks.integer("capacity", capacity, 1, 2**31 - 2, ", or use several buffers")
         state = State(
             self.envs,
             capacity // self.envs,
             self.kernels.fans(capacity + 1),
             self.device,
-            ring=type(self.retention).score is KeepNewest.score,
-            by_buffer=self.law.by_buffer,
+            ring=is_ring(self.retention),
+            by_buffer=self.params.by_buffer,
             journal=self.journal,
         )
         if self.layout:
             self.warm_up(self.layout, state=state)  # a GPU's kernels depend on the capacity
-            state.add_rows(self.layout.places, self.layout.row_bytes)
+            state.set_rows(self.layout.places, self.layout.row_bytes, self._new_rows(state))
         return state
 
-    def move_in(self, state: State, most: int) -> None:
-        """Take the settled memory that `resize` has filled."""
-        self.journal.finish(lambda: self.adopt(state, most, exact=self.fill.exact))
+    def _new_rows(self, state: State, layout: Layout | None = None) -> Tensor:
+        layout = layout or self.layout
+        nbytes = (state.capacity + 1) * (layout.row_bytes if layout else 0)
+        return self.allocator.allocate(nbytes, self.device)
 
-    def packed(self, layout: Layout) -> Layout:
-        """What to `define`, for rows that are written and served as `layout`."""
-        return layout
+    def _adopt(self, state: State, most: int, *, exact: bool) -> None:
+        """Use this memory, whose lanes have at most `most` rows. It is safe to repeat."""
+        self.state, self._has_rows, self._captured = state, False, False
+        self.fill.restart(state.slots, most, exact=exact)
+        # On a CPU the counters are free to read, so they are checked after each call.
+        self._counters = state.counters.numpy().data if state.counters.is_cpu else None
+
+    def warm_up(self, layout: Layout, *packages: str, state: State | None = None) -> None:
+        """Compile what such rows will need, and the kernels of the features in `packages`."""
+        packages += (self.codec.package,) if self.codec else ()
+        warm_up(self.backend, state or self.state, (layout.places, layout.row_bytes), packages)
 
     def define(self, layout: Layout) -> None:
-        memory.require(self.state.capacity, layout.row_bytes, self.device)
+        """Allocate rows of this layout. The keys stay, so the caller copies any old rows over."""
+        state, old = self.state, self.layout
         self.warm_up(layout)
-        rows = self.state.new_rows(layout.row_bytes)
+        if self.codec:
+            self.codec.define(self, layout)
+        new: list[Tensor] = []
 
-        def install() -> None:
-            self.state.add_rows(layout.places, layout.row_bytes, rows)
-            self.layout = layout
+        def allocate() -> None:
+            if old and not state.counts.any():  # both sets of rows may not fit at once
+                state.set_rows((), 0, state.rows.new_empty(0))
+            self.allocator.require(state.capacity, layout.row_bytes, self.device)
+            new.append(self._new_rows(state, layout))
 
-        self.journal.finish(install)
+        def install_or_undo() -> None:
+            if new:
+                state.set_rows(layout.places, layout.row_bytes, new[0])
+                self.layout = layout
+            elif old and not state.row_bytes:
+                state.set_rows(old.places, old.row_bytes, self._new_rows(state))
 
-    def warm_up(self, layout: Layout, *extras: str, state: State | None = None) -> None:
-        """Compile what these rows will need. A stage in front names the kernels that it adds."""
-        row = layout.places, layout.row_bytes
-        warm_up(self.backend, state or self.state, row, (*self.extra_kernels, *extras))
+        self.journal.attempt(allocate, install_or_undo)
 
-    def set_beta(self, beta: float) -> None:
-        beta = checks.real("beta", beta, 0, 1)
-        if self.law.weighted:
-            with self.lock:
-                self.journal.finish(
-                    lambda: self.state.law[BETA].fill_(beta), lambda: setattr(self, "beta", beta)
-                )
-
-    def __len__(self) -> int:
+    def resize(self, capacity: int) -> None:
+        """The old rows are only read, so a failure at any point leaves the store as it was."""
         with self.lock:
-            if self.journal.owed:
-                self.journal.resume()
-            self.check_counters()
-            return int(self.state.lengths.sum())
+            self.recover()
+            new = self._new_state(capacity)
+            recent = evict.slots_for(self.retention.recent, new.slots)
+            longest = resize.copy_rows(self.kernels, self.state, new, self._scores, recent)
+            most, exact = min(self.fill.most, longest + self.fill.rows_held), self.fill.exact
+            steps = []
+            if self.codec and self.layout:
+                switch, lost = self.codec.resize(self, new)
+                steps, exact = [switch], exact and not lost
+            self.journal.finish(*steps, lambda: self._adopt(new, most, exact=exact))
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def loaded(self, most: int = 0, *, exact: bool = True) -> None:
+        """Catch up with a `state` that a checkpoint has filled. `most` and `exact` are `Fill`'s."""
+        self._adopt(self.state, max(most, int(self.state.lengths.max())), exact=exact)
+        if self.deferred is not None:
+            self.fill.forget()
+        self.beta, self._warned_of_nan = float(self.state.params[BETA]), bool(self.nonfinite)
+
+    def become(self, other: RowStore) -> None:
+        """Take all that `other` has. This object and its lock stay, as other threads hold them."""
+        vars(self).update(vars(other), lock=self.lock)
+
+    def recover(self) -> None:
+        """Finish whatever an earlier call left undone when it raised. Hold the lock."""
+        if self.journal.owed:
+            self.journal.resume()
+        if self._writing:
+            self.fill.forget()
+            self._writing = False
+
+    # Writing. The first four are `RowSink`'s, and need the lock to be held.
+
+    def write(self, write: Write) -> None:
+        self.begin_write()
+        self._write(write, 1)
+        self._writing = False
+
+    def extend(self, write: Write, *, inherits: bool = True) -> None:
+        """Pass `inherits=False` if no row needs to inherit an error from the steps before it."""
+        self.begin_write()
+        state, done, steps = self.state, 0, write.steps or 0
+        if not inherits and write.order is None and 0 < steps <= self.fill.room:
+            self._write(write, done := steps)
+        while done < steps:
+            captured = self._capturing()
+            room = 0 if captured else self.fill.room
+            count = min(steps - done, state.slots if state.ring or captured else max(room, 1))
+            part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
+            self._write(part, count)
+            done += count
+        self._writing = False
+
+    def begin_write(self) -> None:
+        if self._writing or self.journal.owed:
+            self.recover()
+        self._writing = True
+        if self.deferred is not None:
+            self._flush_deferred()
+
+    def release(self, rows: Write | None, steps: int, *, masked: bool) -> None:
+        if rows is None:
+            self.fill.count_held(steps)
+        else:
+            self.deferred, slots, held = rows, self.state.slots, self.fill.rows_held
+            fits = held < slots and self._book(rows, steps, masked)
+            if not fits and not self.state.ring and self._keep() + held < slots:
+                self._compact(self._keep())
+                fits = self._book(rows, steps, masked)
+            if fits:
+                self.deferred = None
+                self._store(rows)
+            else:
+                self._flush_deferred()
+        self._writing = False
+
+    def defer(self, rows: Write) -> None:
+        """Take back the `deferred` rows of a checkpoint."""
+        self.deferred = rows
+        self.fill.forget()
+
+    def _flush_deferred(self) -> None:
+        """Store the deferred rows one for each lane at a time, since they may not fit at once."""
+        rows = self.deferred
+        assert rows is not None and rows.order is not None
+        for place in range(1, self.fill.rows_held + 2):
+            turn = rows.order == place
+            part = rows._replace(order=turn.int())
+            self._make_room(part, 1)
+            rows.order.masked_fill_(turn, 0)
+            self._store(part)
+        self.deferred = None
+
+    def _write(self, write: Write, steps: int) -> None:
+        self._make_room(write, steps)
+        self._store(write)
+
+    def _make_room(self, write: Write, steps: int) -> None:
+        if not self._book(write, steps, write.order is not None):
+            self._compact(self._keep())
+            self._book(write, steps, write.order is not None)
+
+    def _book(self, write: Write, steps: int, masked: bool) -> bool:
+        """Whether the rows fit. If so, `fill` now counts them."""
+        if self._capturing():
+            if self.state.ring:
+                self.fill.reserve(0, self._longest)
+            return True
+
+        def longest_after() -> int:
+            taken = steps if write.order is None else (write.order.view(self.envs, -1) > 0).sum(1)
+            return int((self.state.lengths + taken).max())
+
+        return self.fill.book(steps, masked, longest_after)
+
+    def _store(self, write: Write) -> None:
+        self.kernels.write(self.state, write)
+        self._has_rows |= write.order is None
+        if write.errors is not None and self._counters is not None:
+            self._check_counters()
+
+    # Evicting
+
+    def evict(self, keep: int) -> None:
+        """Cut each lane to its best `keep` rows."""
+        with self.lock:
+            self.recover()
+            self._writing = True
+            self._compact(keep)
+            self._writing = False
+
+    def clear(self) -> None:
+        """Drop every row. Unlike `evict`, this can be a step in the journal."""
+        self._compact(0)
+
+    def trim(self, rows_that_fit: Callable[[Tensor], Tensor], new: State | None = None) -> int:
+        """Cut each lane to a length of its own, and return how many rows went. Hold the lock.
+
+        Args:
+            rows_that_fit: From each row's place in its lane's ranking, `[envs, slots]` with 0 for
+                the best, to the rows that each lane may keep.
+            new: During a resize, the memory to trim in place of the present one.
+        """
+        state = new or self.state
+        if new is None:
+            self._has_rows = False
+            self.fill.doubt()
+        by = 0 if state.ring else self._scores(state)
+        recent = evict.slots_for(self.retention.recent, state.slots)
+        lost = evict.trim(self.kernels, state, by, recent, rows_that_fit)
+        self.compactions += new is None
+        return lost
+
+    def _keep(self) -> int:
+        return evict.slots_for(self.retention.fraction, self.state.slots)
+
+    def _compact(self, keep: int) -> None:
+        state = self.state
+        self.refuse_capture("compact keeps its count on the host", "Call it, or reserve,")
+        if self.layout is None:
+            return
+        with self.stopwatch.running():
+            # `fill` misses any rows that a CUDA graph has added without a `reserve`.
+            if keep < (state.slots if self._captured else min(self.fill.most, state.slots)):
+                by = self._scores(state) if keep and not state.ring else 0
+                recent = evict.slots_for(self.retention.recent, state.slots)
+                self._has_rows &= keep > 0
+                evict.compact(self.kernels, state, by, keep, recent)
+                self.fill.cut_to(keep)
+                self.compactions += 1
+            if self.codec:
+                self.codec.sweep(self)
+
+    def _scores(self, state: State) -> int | Tensor:
+        """What a compaction ranks these rows by, in the form that `Backend.rank` takes."""
+        assert self.layout is not None
+        if self.codec is None:
+            return evict.scores_of(state, self.layout, self.retention)
+        by = evict.scores_of(state, self.codec.policy_layout(self), self.retention)
+        return evict.best_of_runs(self.kernels, state, by, self.codec.run_length(self))
+
+    # CUDA graphs. A replay runs the kernels alone, with none of the host's counting.
+
+    def reserve(self, steps: int) -> None:
+        """Make room for `steps`, and count them, in place of any that were reserved before."""
+        with self.lock:
+            if self.codec:
+                self.codec.refuse_reserve()
+            room = self.state.slots - self.fill.rows_held
+            if self.state.ring:
+                steps = checks.integer("steps", steps, 0)
+            else:
+                why = ", which is what a lane holds"
+                steps = checks.integer("steps", steps, 0, max(room, 0), why)
+                self.refuse_capture("reserve may compact", "Call it")
+            self.begin_write()
+            if not self.fill.reserve(steps, self._longest):
+                self._compact(max(min(self._keep(), room - steps), 0))
+                self.fill.reserve(steps, self._longest)
+            self._writing = False
+
+    def _longest(self) -> int:
+        self._check_counters()
+        return int(self.state.lengths.max())
+
+    def _capturing(self) -> bool:
+        if capturing := devices.capturing(self.device):
+            self._captured = True
+        return capturing
+
+    def refuse_capture(self, why: str, remedy: str) -> None:
+        if devices.capturing(self.device):
+            raise RuntimeError(
+                f"{why}, which a CUDA graph cannot hold. {remedy} outside the graph."
+            )
+
+    def warn_of_graphs(self, call: str) -> None:
+        if self._captured:
+            warnings.warn(
+                f"{call} moves the buffer to new memory, and a CUDA graph holds the old addresses. "
+                "Capture the graph again before you replay it.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+    # Sampling and priorities
 
     def require_rows(self) -> Layout:
         """The layout of the rows, which holds for as long as the caller has the lock."""
@@ -144,23 +407,70 @@ class RowStore(Lanes):
 
     def sample(self, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: Any) -> None:
         """Fill contiguous tensors on the store's device with a draw of `len(key)` rows."""
-        beta = -1.0 if beta is None else checks.real("beta", beta, 0, 1) * self.law.weighted
+        beta = -1.0 if beta is None else checks.real("beta", beta, 0, 1) * self.params.weighted
         with self.lock:
             self.require_rows()
             self._capturing()
-            self.kernels.sample(self.state, columns, weight, key, beta)
+            draw, state = self.kernels.sample, self.state
+            if self.codec is None:
+                draw(state, columns, weight, key, beta)
+            else:
+                self.codec.decode(
+                    self, columns, lambda out: draw(state, out, weight, key, beta), often=True
+                )
 
     def update(self, keys: Any, td_error: Any) -> None:
         keys = inputs.keys_of(keys, self.device)
-        errors = inputs.errors_of(td_error, keys.shape[0], self.device)
-        if keys.shape[0]:
+        errors = inputs.errors_of(td_error, count := keys.shape[0], self.device)
+        if count:
             with self.lock:
                 if self.journal.owed:
                     self.journal.resume()
                 self._capturing()
                 self.kernels.update(self.state, keys, errors)
                 if self._counters is not None:
-                    self.check_counters()
+                    self._check_counters()
+
+    def set_beta(self, beta: float) -> None:
+        beta = checks.real("beta", beta, 0, 1)
+        if self.params.weighted:
+            with self.lock:
+                self.journal.finish(
+                    lambda: self.state.params[BETA].fill_(beta), lambda: setattr(self, "beta", beta)
+                )
+
+    def reseed(self, seed: int | Tensor) -> None:
+        """Start the draws afresh. Each row keeps its `Rows.random`."""
+        self.state.counters[SEED] = seed
+        self.state.counters[DRAWS] = 0
+
+    def _check_counters(self) -> None:
+        """Report what the kernels could only count. On a GPU, this waits."""
+        counters = self.state.counters.tolist() if self._counters is None else self._counters
+        if lost := counters[OVERFLOWS]:
+            self.state.counters[OVERFLOWS].zero_()
+            self.fill.forget()
+            raise RuntimeError(
+                f"{lost} rows were not stored, because their lanes were full. "
+                "A CUDA graph added more steps than buffer.reserve(steps) had made room for."
+            )
+        if counters[NONFINITE] and not self._warned_of_nan:
+            self._warned_of_nan = True
+            warnings.warn(
+                "td_error held NaN or inf, so the learner may have diverged. Those rows keep the "
+                "priority that they had. stats()['nonfinite_updates'] counts any more.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    # Reading
+
+    def __len__(self) -> int:
+        with self.lock:
+            if self.journal.owed:
+                self.journal.resume()
+            self._check_counters()
+            return int(self.state.lengths.sum())
 
     def find(self, keys: Tensor) -> Tensor:
         """The position of each key's row, or -1 where it is gone. Hold the lock."""
@@ -176,34 +486,72 @@ class RowStore(Lanes):
             errors = (self.state.errors[positions] & MAGNITUDE).view(torch.float32)
         return errors.masked_fill_(positions < 0, torch.nan)
 
-    def read(self, size: int | None) -> Iterator[tuple[Layout, list[Tensor], Tensor]]:
-        """Copies of the rows stored now and their keys, by env and oldest first, `size` at a time.
+    def get(self, keys: Tensor) -> tuple[Layout, list[Tensor], Tensor]:
+        """The layout, copies of the rows that are still stored, and those rows' keys."""
+        with self.lock:
+            layout, positions = self.layout, self.find(keys)
+            assert layout is not None
+            keys, positions = keys[positions >= 0], positions[positions >= 0]
 
-        Rows that are evicted before their turn are left out. Each part comes with its layout.
-        """
+            def gather(stored: Sequence[Tensor]) -> None:
+                for column, (offset, size) in zip(stored, layout.places, strict=True):
+                    source = self.packed_rows[:, offset : offset + size]
+                    out = column.view(-1).view(torch.uint8).view(-1, size)
+                    torch.index_select(source, 0, positions, out=out)
+
+            columns = [column.empty(len(keys), self.device) for column in layout.served.columns]
+            if self.codec and len(keys):
+                self.codec.decode(self, columns, gather, often=False)
+            elif len(keys):
+                gather(columns)
+        return layout, columns, keys
+
+    def read(self, size: int | None) -> Iterator[tuple[Layout, list[Tensor], Tensor]]:
+        """`get` for the rows stored now, by env and oldest first, `size` at a time."""
         with self.lock:
             if self.journal.owed:
                 self.journal.resume()
-            keys = by_lane(self.state, self.state.keys).sort().values
+            keys = self.by_lane(self.state.keys).sort().values
         keys = keys[keys >= 0]
         for part in keys.split(size or len(keys)) if len(keys) else ():
-            with self.lock:
-                positions = self.find(part)
-                found = positions >= 0
-                layout, columns = self.layout, self.rows_at(positions[found])
-            if len(left := part[found]):
-                assert layout is not None
+            layout, columns, left = self.get(part)
+            if len(left):
                 yield layout, columns, left
 
-    def rows_at(self, positions: Tensor) -> list[Tensor]:
-        assert self.layout is not None
-        rows = self.state.rows.view(-1, self.state.row_bytes)
-        columns = self.layout.empty(len(positions), self.device)
-        for column, (offset, width) in zip(columns, self.layout.places, strict=True):
-            raw = column.view(-1).view(torch.uint8).view(-1, width)
-            torch.index_select(rows[:, offset : offset + width], 0, positions, out=raw)
-        return columns
+    @property
+    def packed_rows(self) -> Tensor:
+        """The stored rows by position, as a uint8 `[capacity + 1, row_bytes]` view."""
+        return self.state.rows.view(-1, self.state.row_bytes)
 
-    def more_stats(self) -> dict[str, float]:
-        """What a subclass adds to `stats`."""
-        return {}
+    def by_lane(self, values: Tensor) -> Tensor:
+        """One number for each position, as an `[envs, slots]` view."""
+        return by_lane(self.state, values)
+
+    def summary(self) -> Summary:
+        """The top of the sum tree. On a GPU, this waits."""
+        state, top = self.state, self.state.levels[-1]
+        sums, lows, peaks = (t[top:].cpu().numpy() for t in (state.sums, state.lows, state.peaks))
+        size = sum(state.lengths.tolist())
+        return Summary(size, float(sums.sum()), float(lows.min()), int(peaks.max()))
+
+    def default_error(self) -> Tensor:
+        """What a new row inherits: the largest measured error, or 1. It stays on the device."""
+        peak = self.state.peak()
+        return peak.masked_fill(peak < 0, ONE).view(torch.float32)
+
+    @property
+    def seed(self) -> int:
+        return int(self.state.counters[SEED])
+
+    @property
+    def nonfinite(self) -> int:
+        """How many NaN or infinite errors were refused. Add to it any refused on its behalf."""
+        return int((self._counters or self.state.counters)[NONFINITE])
+
+    @nonfinite.setter
+    def nonfinite(self, count: int) -> None:
+        self.state.counters[NONFINITE] = count
+
+    @property
+    def nbytes(self) -> int:
+        return self.state.nbytes + (self.codec.nbytes if self.codec else 0)

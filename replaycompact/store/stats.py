@@ -37,7 +37,7 @@ def stats(store: RowStore) -> dict[str, float]:
             "dropped_updates": counters[DROPPED],
             "nonfinite_updates": counters[NONFINITE],
             "beta": store.beta,
-            **store.more_stats(),
+            **(store.codec.stats(store) if store.codec else {}),
         }
     numbers["unmeasured"] = size - int(measured.sum())
     numbers["effective_sample_size"] = float(masses.sum() ** 2 / masses.dot(masses)) if size else 0

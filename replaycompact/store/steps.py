@@ -14,18 +14,14 @@ def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -
     Args:
         wraps: Whether they may replace rows of a ring.
     """
-    errors = None if write.errors is None else write.errors[:, start:stop].contiguous()
-    mask = None if write.order is None else write.order[:, start:stop]
+    write = write.part(start, stop)
+    errors, mask, peaks = write.errors, write.order, None
     order = None if mask is None else (mask.cumsum(1, dtype=torch.int32) * mask).contiguous()
-    peaks = None
     if stop - start > 1 and (wraps or errors is not None):
         peaks = _peaks(state, stop - start, errors, order, wraps)
     if write.peaks is not None:  # errors that are stored elsewhere, as in other shards
-        peaks = write.peaks[start:stop].maximum(state.peak() if peaks is None else peaks)
-    sources = write.sources
-    if stop - start != write.steps:
-        sources = [source[:, start:stop] for source in sources]
-    return Write(sources, stop - start, errors, order, peaks, write.gate, write.value)
+        peaks = write.peaks.maximum(state.peak() if peaks is None else peaks)
+    return write._replace(order=order, peaks=peaks)
 
 
 def _peaks(

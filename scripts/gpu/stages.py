@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 KERNELS = ["tests/kernels/test_triton.py"]
 QUICK = [*KERNELS, "tests/benchmarks/test_timed_work.py"]
-GRAPHS = ["tests/test_captured.py", "tests/test_compiled.py"]
+GRAPHS = ["tests/core/test_captured.py", "tests/core/test_compiled.py"]
 WAITS = [
-    "tests/test_history.py",
+    "tests/simulation/test_history.py",
     "tests/integrations/test_simulator.py",
     "tests/programs/test_td3_many_envs.py",
 ]
-SANITIZED = [*KERNELS, "tests/store/test_resize.py", "tests/test_nstep.py"]
+SANITIZED = [*KERNELS, "tests/store/test_resize.py", "tests/nstep/test_returns.py"]
 RACES = [*KERNELS, "tests/kernels/test_triton_shapes.py"]
 # Each adapter's tests are in the folder of its name, and need this module.
 ADAPTERS = {"sb3": "stable_baselines3", "torchrl": "torchrl", "cleanrl": "gymnasium"}

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import replaycompact as rc
-from replaycompact.background.stage import Stage, Streams
+from replaycompact.background.transfer import Streams, Transfer
 from tests.store.model import add, assert_whole
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -44,7 +44,7 @@ def test_the_path_between_devices_draws_the_same_rows():
 @pytest.mark.parametrize("target", DEVICES)
 def test_a_stage_reuses_its_memory_and_pins_it_for_a_gpu(source, target):
     source, target = (torch.empty(0, device=device).device for device in (source, target))
-    stage, addresses = Stage(source, target, Streams(target)), set()
+    stage, addresses = Transfer(source, target, Streams(target)), set()
     for size in (100, 3, 100, 50):
         flags, values = stage.open(((torch.bool, (3,)), (torch.float64, (size, 2))))
         flags.fill_(True)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import replaycompact as rc
-from replaycompact.checkpoint import archive, dicts, stores
+from replaycompact.checkpoint import archive, stores
+from replaycompact.checkpoint.snapshot import from_dict, to_dict
 from replaycompact.kernels.state import Write
 from replaycompact.store.layout import Field, Layout
 from replaycompact.store.rows import RowStore
@@ -30,8 +31,8 @@ def test_a_store_resumes_from_a_file_and_from_a_state_dict(fast_backend, tmp_pat
     write(store, range(9))
     with open(tmp_path / "rows.zip", "wb") as file:
         archive.write(file, stores.capture(store))
-    state, lock = dicts.to_dict(stores.capture(store)), taker.lock
-    stores.take_over(taker, stores.restore(dicts.from_dict(state), stores.choices_of(taker)))
+    state, lock = to_dict(stores.capture(store)), taker.lock
+    taker.become(stores.restore(from_dict(state), stores.choices_of(taker)))
     assert taker.lock is lock
     expected = write(store, range(9, 15))
     with archive.read(tmp_path / "rows.zip") as snapshot:

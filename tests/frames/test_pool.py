@@ -153,8 +153,8 @@ def test_add_waits_for_the_pools_room_once_after_a_compaction(backend, monkeypat
     if backend.interpreted:
         pytest.skip("the interpreter is slow")
     buffer, waits = backend.buffer(2048, frames=rc.SharedFrames(4)), []
-    find = buffer._store._find_room
-    monkeypatch.setattr(buffer._store, "_find_room", lambda mask: waits.append(find(mask)))
+    find = buffer._store.codec._find_room
+    monkeypatch.setattr(buffer._store.codec, "_find_room", lambda *args: waits.append(find(*args)))
     buffer.extend(**long_run(1, 3000, 200))
     # And once at the first step.
     assert (buffer.stats()["compactions"], len(waits)) == (2, 3)
@@ -171,9 +171,9 @@ def test_a_late_reading_of_the_room_never_overstates_it_or_moves_an_eviction(pol
         if t % 200 > 120:  # one lane suddenly takes the most that it can
             for name in ("obs", "next_obs"):
                 step[name][1] = stream.rng.integers(256, size=(2, 5))
-        careful._store._gauge.reset(0)
+        careful._store.codec._gauge.reset(0)
         ours.add(**step), careful.add(**step)
-        assert ours._store._gauge.least <= ours._store.pool.room.min()
+        assert ours._store.codec._gauge.least <= ours._store.codec.pool.room.min()
         assert len(ours) == len(careful)
     assert_same(ours.contents(), careful.contents())
     assert ours.stats()["frame_evictions"] > 100
@@ -187,7 +187,7 @@ def test_discarded_memory_is_released_at_once(how):
     try:
         Stream(1, (1, 84, 84)).feed(20, buffer)
         buffer.sample(8)
-        held = [weakref.ref(buffer._store.pool.frames)]
+        held = [weakref.ref(buffer._store.codec.pool.frames)]
         if how == "resize":
             buffer.resize(8)
         else:

@@ -260,7 +260,7 @@ def test_a_refused_step_changes_nothing():
 def test_a_cuda_graph_can_sample_but_not_add(backend):
     if backend.name != "triton":
         pytest.skip("graphs hold Triton's launches")
-    from tests.test_captured import captured
+    from tests.core.test_captured import captured
 
     (ours, plain), stream = pair(backend.buffer), Stream(2)
     stream.feed(1, ours, plain)

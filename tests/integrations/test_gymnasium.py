@@ -13,8 +13,8 @@ gym = pytest.importorskip("gymnasium")
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv  # noqa: E402
 
+from replaycompact.base.versions import release  # noqa: E402
 from replaycompact.integrations.gymnasium import AutoresetMode, RecordTransitions  # noqa: E402
-from replaycompact.versions import release  # noqa: E402
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 ENVS, GAMMA = 3, 0.5

@@ -19,10 +19,10 @@ from triton.backends.compiler import GPUTarget
 
 import replaycompact as rc
 from replaycompact import kernels
-from replaycompact.kernels import on_triton
+from replaycompact.frames import on_triton
+from replaycompact.frames.pool import Part, Pool, Stacks, frame_bytes
 from replaycompact.kernels.on_triton import launch
 from replaycompact.kernels.on_triton.select import SHORT_LANE
-from replaycompact.kernels.pool import Part, Pool, Stacks
 from replaycompact.store import rows
 
 TARGETS = {
@@ -80,7 +80,14 @@ def use_store(envs, capacity, batch, steps, masked=False, **options):
 
 
 def share_frames(envs, batch, stack=4, size=84 * 84, run=84 * 84, mask=None):
-    pool = Pool(envs, 16 + batch, stack, [part := Part(0, size, run)], torch.device("cpu"))
+    part = Part(0, size, run)
+    pool = Pool(
+        envs,
+        16 + batch,
+        stack,
+        [part],
+        torch.zeros((1 + envs * (16 + batch)) * frame_bytes([part]), dtype=torch.uint8),
+    )
     stacks = Stacks(torch.zeros(envs, stack * size, dtype=torch.uint8), run)
     on_triton.share(pool, [(stacks, stacks)], mask)
     outs = torch.zeros(2, batch, stack * size, dtype=torch.uint8).unbind()

@@ -65,7 +65,7 @@ def test_only_the_first_start_compiles_and_says_so(start):
 def test_the_key_covers_every_file_that_a_kernel_is_made_from(copy, monkeypatch):
     """Follow the names in each kernel's code, and edit each file that they lead to."""
     reached = set()
-    functions = [f for bundle in bundles.ALL for f in bundle.functions.values()]
+    functions = [f for bundle in precompile.ALL for f in bundle.functions.values()]
     for function in functions:
         reached.add(Path(function.__code__.co_filename))
         codes = [function.__code__]
@@ -78,7 +78,17 @@ def test_the_key_covers_every_file_that_a_kernel_is_made_from(copy, monkeypatch)
                     functions.append(value)
     files = {path.relative_to(PACKAGE).as_posix() for path in reached}
     assert {"kernels/on_numba/machine.py", "kernels/on_numba/vectors.py"} < files
-    files |= {"kernels/state.py", "kernels/on_numba/translate.py", "versions.py"}
+    files |= {"kernels/state.py", "kernels/on_numba/translate.py", "base/versions.py"}
+
+    features = {name for name in files if name.endswith("/on_numba.py")}
+    assert len(features) == len(precompile.ALL) - 2
+    for name in features:
+        module = sys.modules[f"replaycompact.{name.removesuffix('.py').replace('/', '.')}"]
+        (copy / name).write_text((copy / name).read_text() + "\n")
+        assert bundles.Bundle("same", module.__name__).key() == module.BUNDLE.key()
+        monkeypatch.setattr(module, "__file__", str(copy / name))
+        assert bundles.Bundle("edited", module.__name__).key() != module.BUNDLE.key()
+    files -= features
 
     monkeypatch.setattr(fingerprint.resources, "files", lambda _: copy)
     keys = [fingerprint.fingerprint()]
@@ -199,11 +209,11 @@ def test_only_the_newest_versions_are_kept(folder, monkeypatch):
 def test_the_command_names_the_folder_or_fails(folder, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["precompile"])
     folder.touch()
-    monkeypatch.setattr(bundles, "ALL", new_bundle()[:1])
+    monkeypatch.setattr(precompile, "ALL", new_bundle()[:1])
     with pytest.raises(SystemExit, match="not cached"):
         precompile.main()
     folder.unlink()
-    monkeypatch.setattr(bundles, "ALL", new_bundle()[:1])
+    monkeypatch.setattr(precompile, "ALL", new_bundle()[:1])
     precompile.main()
     assert str(folder) in capsys.readouterr().out
 

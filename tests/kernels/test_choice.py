@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 
-from replaycompact import devices
+from replaycompact.base import devices
 from replaycompact.kernels import choice
 
 GPU = torch.device("cuda", 0)

@@ -10,7 +10,11 @@ import pytest
 pytest.importorskip("triton")
 
 ROOT = Path(__file__).parents[2]
-SOURCES = "".join(p.read_text() for p in (ROOT / "replaycompact/kernels/on_triton").glob("*.py"))
+SOURCES = "".join(
+    p.read_text()
+    for p in ROOT.glob("replaycompact/**/*.py")
+    if "on_triton" in str(p.relative_to(ROOT))
+)
 
 
 RARER = [pytest.param(target, marks=pytest.mark.slow) for target in ("sm_80", "sm_120")]

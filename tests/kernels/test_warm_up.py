@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import replaycompact as rc
+from replaycompact import precompile
 from replaycompact.integrations.hook import CleanRLReplayBufferInplaceHook
-from replaycompact.kernels import on_numba
 from replaycompact.kernels.on_numba import bundles, cache, native, threads
 
 
@@ -15,7 +15,7 @@ from replaycompact.kernels.on_numba import bundles, cache, native, threads
 def loads(monkeypatch):
     """Make the CPU kernels as a new process has them, and list the bundles that are then loaded."""
     names = []
-    for module in [m for name, m in sys.modules.items() if name.startswith(on_numba.__name__)]:
+    for module in [m for name, m in sys.modules.items() if ".on_numba" in name]:
         for value in vars(module).values():
             parts = (
                 [value, *vars(value).values()] if isinstance(value, threads.Parallel) else [value]
@@ -24,7 +24,7 @@ def loads(monkeypatch):
                 if isinstance(part, bundles.Kernel | threads.Parallel):
                     for kept in ("address", "run", "_run"):
                         monkeypatch.delitem(vars(part), kept, raising=False)
-    for bundle in bundles.ALL:
+    for bundle in precompile.ALL:
         monkeypatch.setattr(bundle, "addresses", {})
 
     def find(name, key, real=cache.find):
@@ -93,11 +93,11 @@ def test_nothing_is_compiled_after_the_first_add(loads, kind):
 def test_the_first_add_waits_once_for_all_of_its_kernels(loads, monkeypatch, kind):
     before_each_wait = []
 
-    def fingerprint(real=bundles.fingerprint):
+    def wait(real=bundles._no_garbage_collection):
         before_each_wait.append(list(loads))
         return real()
 
-    monkeypatch.setattr(bundles, "fingerprint", fingerprint)
+    monkeypatch.setattr(bundles, "_no_garbage_collection", wait)
     add(BUFFERS[kind](), 0)
     assert before_each_wait == [[]]
 

@@ -14,7 +14,8 @@ import torch
 
 import replaycompact as rc
 from integrations.cleanrl import td3_many_envs as program
-from replaycompact import history, traceable
+from replaycompact.base import traceable
+from replaycompact.simulation import history
 from tests.kernels.test_triton import READS, Watch
 
 LIBRARY = str(Path(rc.__file__).parent)

@@ -83,8 +83,10 @@ def run(backend, policy, seed, operations, monkeypatch):
             model.resize(slots)
         else:
             buffer = copy.deepcopy(buffer) if chance < 0.97 else pickle.loads(pickle.dumps(buffer))
-        if seed % 2 and buffer._cutter is not None:
-            monkeypatch.setattr(buffer._cutter, "_host", None)  # as on a GPU, which cannot look
+        if seed % 2 and buffer._intake.collector is not None:
+            monkeypatch.setattr(
+                buffer._intake.collector, "_host", None
+            )  # as on a GPU, which cannot look
         compare(buffer, model, keys)
     stats = buffer.stats()
     assert stats["added"] == len(model.cut) > 0

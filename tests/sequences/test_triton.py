@@ -16,7 +16,7 @@ def test_an_add_is_four_launches_with_no_wait_and_no_allocation(backend, slots, 
     obs = torch.rand(2, device=backend.device)
     step, flag = (obs, obs, obs, obs, obs > 2), obs < 2
     buffer.add(*step, state=obs)
-    buffer._cutter._host = None  # as on a GPU, where even the first step launches a write
+    buffer._intake.collector._host = None  # as on a GPU, where even the first step launches a write
     buffer.add(*step, state=obs, mask=~flag)
     with watched(backend) as watch:
         for _ in range(2):

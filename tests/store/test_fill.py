@@ -53,8 +53,7 @@ def test_the_device_is_not_asked_while_there_is_room(ring):
 
 
 def test_rows_that_are_held_back_keep_their_room_through_a_compaction():
-    fill = Fill(8, ring=False)
-    fill.hold_back(2)
+    fill = Fill(8, ring=False, rows_held=2)
     fill.count_held(8)
     fill.cut_to(4)
     assert fill.room == 2

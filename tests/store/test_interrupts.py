@@ -29,7 +29,7 @@ def assert_sound(buffer, wanted):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, torch.OutOfMemoryError])
-@pytest.mark.parametrize("stage", ["select", "move", "settle"])
+@pytest.mark.parametrize("stage", ["select", "move", "rebuild_index_and_tree"])
 def test_a_compaction_happens_whole_or_not_at_all(monkeypatch, fast_backend, stage, error):
     buffer = filled(fast_backend, np.arange(12), 8, retention=HALF)
     fail_once(monkeypatch, buffer._store.kernels, stage, error)
@@ -59,15 +59,15 @@ def test_a_signal_handler_cannot_save_half_a_compaction(monkeypatch, tmp_path):
     buffer, path = rc.ReplayBuffer(4, retention=HALF), tmp_path / "buffer.zip"
     add(buffer, [[0, 1, 2, 3]], "extend")
     buffer.save(path)
-    settle = buffer._store.kernels.settle
+    rebuild_index_and_tree = buffer._store.kernels.rebuild_index_and_tree
 
     def settle_after_a_handler(state):
         with pytest.raises(RuntimeError, match="middle of a change"):
             buffer.save(path)
-        settle(state)
+        rebuild_index_and_tree(state)
 
     with monkeypatch.context() as patch:
-        patch.setattr(buffer._store.kernels, "settle", settle_after_a_handler)
+        patch.setattr(buffer._store.kernels, "rebuild_index_and_tree", settle_after_a_handler)
         add(buffer, [4])
     assert (names(rc.ReplayBuffer.load(path)), names(buffer)) == ([0, 1, 2, 3], [2, 3, 4])
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import replaycompact as rc
-from replaycompact import serving
+from replaycompact.core import serving
 from tests.store.model import add, assert_whole
 
 

@@ -1,9 +1,9 @@
 """Buffers with the signatures and samples of CleanRL's, so that its scripts change one import."""
 
 # ruff: noqa: E402
-from ... import extras
+from ...base import optional
 
-extras.require("gymnasium", "cleanrl")
+optional.require("gymnasium", "cleanrl")
 
 from .rainbow import PrioritizedBatch, PrioritizedReplayBuffer
 from .replay import ReplayBuffer, ReplayBufferSamples

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...base.inputs import as_tensor, cast
 from ...buffer import ReplayBuffer
 from ...frames.options import SharedFrames
 from ...priority import Proportional
 from ...retention import KeepNewest, Retention
-from ...store.inputs import as_tensor, cast
 from .adapter import Adapter, device_for
 
 

@@ -10,12 +10,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ... import checks
+from ... import buffer as buffers
+from ...base import checks
+from ...base.inputs import as_tensor
+from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepNewest, Retention
-from ...spaces import buffer_for
-from ...store.inputs import as_tensor
 from .adapter import Adapter, device_for
 
 
@@ -72,6 +73,7 @@ class ReplayBuffer(Adapter):
         if action_space.dtype == np.float64:
             action_space = spaces.Box(-np.inf, np.inf, action_space.shape, np.float32)
         buffer = buffer_for(
+            buffers.ReplayBuffer,
             observation_space,
             action_space,
             self.buffer_size * self.n_envs,

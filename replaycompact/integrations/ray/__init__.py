@@ -1,9 +1,9 @@
 """Replay that is sharded over Ray actors."""
 
 # ruff: noqa: E402
-from ... import extras
+from ...base import optional
 
-extras.require("ray", "ray")
+optional.require("ray", "ray")
 
 from .buffer import ShardedReplayBuffer
 from .local import local_cluster

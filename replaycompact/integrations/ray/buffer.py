@@ -12,25 +12,24 @@ import ray
 import torch
 from torch import Tensor
 
-from ... import checks, devices, serving
+from ...base import checks, devices, inputs
+from ...base.versions import Self, add_note
 from ...batch import Batch
 from ...checkpoint.atomic import PathLike
+from ...core import serving
 from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention
-from ...store import inputs
 from ...store.layout import Layout
-from ...versions import Self, add_note
 from . import launch, saving, totals
-from .courier import Courier
 from .draws import Draws
+from .flusher import IdleFlusher
 from .launch import ShardOptions
 from .ledger import Ledger
 from .links import Links
 from .messages import Settings
 from .outbox import Outbox
-from .stage import Stage
+from .packer import Packer
 
-_CPU = torch.device("cpu")
 _NUMPY = {
     getattr(torch, name): np.dtype(name)
     for name in ("bool", "uint8", "int32", "int64", "float16", "float32", "float64")
@@ -105,18 +104,19 @@ class ShardedReplayBuffer:
         }
         settings = launch.checked(Settings(**given, lineage=secrets.token_hex(8)))
         ledger, actors = launch.start(settings, shard_options, None)
-        self._attach(settings, ledger, actors, settings.priority._law().beta, settings.seed)
+        self._attach(settings, ledger, actors, settings.priority.params().beta, settings.seed)
 
     def _attach(
         self, settings: Settings, ledger: Ledger, actors: list[Any], beta: float, seed: int | None
     ) -> None:
         self._settings, self._ledger, self._actors, self._beta = settings, ledger, actors, beta
-        self._law, rng = settings.priority._law(), np.random.default_rng(seed)
+        self._params, rng = settings.priority.params(), np.random.default_rng(seed)
         self._links = links = Links(actors, ledger, settings.timeout)
-        self._stage = Stage(settings, ledger)
-        self._outbox = Outbox(settings, self._stage, links, int(rng.integers(len(actors))))
+        self._packer = Packer(settings, ledger)
+        self._intake = self._packer.intake()
+        self._outbox = Outbox(settings, self._packer, links, int(rng.integers(len(actors))))
         self._draws = Draws(settings, links, self._outbox, rng)
-        self._turn = Courier(links, self._outbox).turn
+        self._turn = IdleFlusher(links, self._outbox).turn
         self._prepared = False
         self._served: tuple[Layout, torch.device] | None = None
 
@@ -141,8 +141,8 @@ class ShardedReplayBuffer:
         extras: Any = None,
     ) -> None:
         """As `ReplayBuffer.add`. The step is copied now, and sent within about 0.2 s."""
-        options = {"truncated": truncated, "td_error": td_error, "mask": mask, "extras": extras}
-        self._write(self._stage.front.add, obs, action, reward, next_obs, terminated, **options)
+        values = obs, action, extras, next_obs, terminated, truncated, reward
+        self._write(self._intake.add, values, td_error, mask)
 
     def extend(
         self,
@@ -158,22 +158,22 @@ class ShardedReplayBuffer:
         extras: Any = None,
     ) -> None:
         """Store `[envs, steps, ...]`, with the same result as `add` for each step in turn."""
-        options = {"truncated": truncated, "td_error": td_error, "mask": mask, "extras": extras}
-        self._write(self._stage.front.extend, obs, action, reward, next_obs, terminated, **options)
+        values = obs, action, extras, next_obs, terminated, truncated, reward
+        self._write(self._intake.extend, values, td_error, mask)
 
     def end_episodes(self, mask: Any = None) -> None:
         """Store this handle's steps that wait for their n-step return, as truncated."""
-        self._write(self._stage.front.end_episodes, mask)
+        self._write(self._intake.end_episodes, mask)
 
-    def _write(self, method: Callable[..., None], *args: Any, **options: Any) -> None:
+    def _write(self, method: Callable[..., None], *args: Any) -> None:
         with self._turn(writes=True):
-            self._stage.take(method, *args, **options)
+            method(*args)
             try:
-                if not self._prepared and self._stage.layout:
+                if not self._prepared and self._intake.fixed:
                     # The shards allocate now, so that a lack of memory is this call's error.
                     self._links.ask("A write", "prepare", dict.fromkeys(self._links.up(), ()))
                     self._prepared = True
-                if self._stage.blocks:
+                if self._packer.blocks:
                     self._links.poll()
                     self._links.until("A write", self._outbox.send_rows)
                     self._outbox.note_rows_sent()
@@ -201,7 +201,9 @@ class ShardedReplayBuffer:
             out: An earlier batch of this size, to fill instead of returning a new one.
         """
         size = checks.integer("batch_size", batch_size, 1, 2**30)
-        beta = self._beta if beta is None else checks.real("beta", beta, 0, 1) * self._law.weighted
+        beta = (
+            self._beta if beta is None else checks.real("beta", beta, 0, 1) * self._params.weighted
+        )
         with self._turn():
             raw, keys, masses, low = self._draws.take(size)
             if self._served is None:
@@ -209,7 +211,7 @@ class ShardedReplayBuffer:
                 assert layout is not None
                 self._served = layout, self.sample_device
         layout, device = self._served
-        low = low if self._law.by_buffer else masses.min()
+        low = low if self._params.by_buffer else masses.min()
         weights = np.minimum(low / masses, 1) ** beta
         weight, key = torch.from_numpy(weights.astype(np.float32)), torch.from_numpy(keys)
         columns = [
@@ -219,25 +221,24 @@ class ShardedReplayBuffer:
         if out is None:
             return serving.batch_of(Batch, layout, [*columns, weight, key], device)
         targets = serving.targets_in(Batch, out, layout, size, device)
-        for target, tensor in zip(targets, (*columns, weight, key), strict=True):
-            target.copy_(tensor, non_blocking=devices.may_not_wait(tensor, device))
+        serving.copy_into(targets, (*columns, weight, key))
         return out
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """As `ReplayBuffer.update_priorities`. They are sent with the next draw, if not sooner."""
-        keys = inputs.keys_of(keys, _CPU).numpy()
-        errors = inputs.errors_of(td_error, len(keys), _CPU).numpy()
+        keys = inputs.keys_of(keys, devices.CPU).numpy()
+        errors = inputs.errors_of(td_error, len(keys), devices.CPU).numpy()
         finite = np.isfinite(errors)
         with self._turn(writes=True):
             if not finite.all():
-                # The stage refuses and counts these, and warns here rather than in a shard's log.
-                self._stage.update(keys[~finite], errors[~finite])
+                # The packer refuses and counts these, and warns here rather than in a shard's log.
+                self._packer.store.update(keys[~finite], errors[~finite])
                 keys, errors = keys[finite], errors[finite]
             self._outbox.hold(keys.copy(), errors.copy())
 
     def priorities(self, keys: Any) -> Tensor:
         """Each row's last |TD error|, with NaN where the row is gone or its shard is down."""
-        keys = inputs.keys_of(keys, _CPU).numpy()
+        keys = inputs.keys_of(keys, devices.CPU).numpy()
         errors, shards = np.full(len(keys), np.nan, np.float32), keys % self.num_shards
         with self._turn():
             self._catch_up("priorities")
@@ -325,7 +326,7 @@ class ShardedReplayBuffer:
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._beta = checks.real("beta", value, 0, 1) * self._law.weighted
+        self._beta = checks.real("beta", value, 0, 1) * self._params.weighted
 
     @property
     def sample_device(self) -> torch.device:

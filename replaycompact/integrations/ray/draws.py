@@ -16,7 +16,7 @@ import numpy as np
 from .links import Call, Link, Links
 from .messages import Settings, split
 from .outbox import Outbox
-from .stage import MESSAGE_BYTES
+from .packer import MESSAGE_BYTES
 
 _SPARE = 1.04  # how far a shard's share may grow between two requests at no cost
 _STALE_SECONDS = 2.0

@@ -8,8 +8,9 @@ from typing import Any
 
 import ray
 
-from ... import checks, devices, transitions
-from ...store.rows import RowStore
+from ...base import checks, devices
+from ...core import transitions
+from ...store import RowStore
 from .keys import ERA, eras
 from .ledger import Ledger, claim_era
 from .links import Links

@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from ...versions import add_note
+from ...base.versions import add_note
 from .ledger import Ledger, closed
 from .messages import Request, Status
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...kernels.state import EMPTY
 from ...priority import Priority
 from ...retention import Retention
+from ...store import EMPTY
 
 
 @dataclass(frozen=True)

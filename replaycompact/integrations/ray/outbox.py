@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import ray
 
-from ...kernels.state import EMPTY
+from ...store import EMPTY
 from .links import Call, Link, Links
 from .messages import Block, Request, Settings, Updates
-from .stage import Stage
+from .packer import Packer
 
 _HELD_UPDATES = 1 << 16
 _INLINE_BYTES = 100_000  # Ray sends less than this inside the call
@@ -20,8 +20,8 @@ _FRESH_SECONDS = 1.0  # for which another shard's largest error is taken on trus
 
 
 class Outbox:
-    def __init__(self, settings: Settings, stage: Stage, links: Links, first: int) -> None:
-        self._settings, self._stage, self._links = settings, stage, links
+    def __init__(self, settings: Settings, packer: Packer, links: Links, first: int) -> None:
+        self._settings, self._packer, self._links = settings, packer, links
         # Each handle starts with another shard, or many brief ones would all fill the first.
         self._order = links.all[first:] + links.all[:first]
         self._dealt = dict.fromkeys(links.all, 0)
@@ -60,12 +60,12 @@ class Outbox:
     def send_rows(self) -> bool:
         """Send the finished blocks that there is room for, and tell whether that was all."""
         self._take_back()
-        blocks, slots = self._stage.blocks, self._settings.slots
+        blocks, slots = self._packer.blocks, self._settings.slots
         while blocks and (up := [link for link in self._order if link.down is None]):
             link = min(up, key=self._dealt.__getitem__)
             dealt = self._dealt[link]
             # Stopping at each multiple of the capacity, no shard evicts while another has room.
-            count = min(len(blocks[0].rows), self._stage.block_rows, slots - dealt % slots)
+            count = min(len(blocks[0].rows), self._packer.block_rows, slots - dealt % slots)
             block, elsewhere = blocks[0].part(0, count), EMPTY
             if block.errors.min() < 0:
                 if (peak := self._peak_among([other for other in up if other is not link])) is None:
@@ -73,7 +73,7 @@ class Outbox:
                 elsewhere = peak
             if not self._has_room(link):
                 return False
-            # The rows may be the stage's own memory, so one of these is their only copy.
+            # The rows may be the packer's own memory, so one of these is their only copy.
             self._links.require_open()
             rows = ray.put(block.rows) if block.rows.nbytes > _INLINE_BYTES else block.rows.copy()
             self._send(link, Request(block.errors, elsewhere), rows)
@@ -90,12 +90,12 @@ class Outbox:
 
     def send_own_rows(self, what: str) -> None:
         """Send every finished row. A shard works in order, so later calls will see them."""
-        self._stage.compact(0)
+        self._packer.drain()
         self._links.until(what, self.send_rows)
 
     def send_all(self) -> bool:
         """Send what there is room for, finished or not, and tell whether that was all."""
-        self._stage.compact(0)
+        self._packer.drain()
         self._take_back()
         return self.send_updates() & self.send_rows()
 
@@ -132,7 +132,7 @@ class Outbox:
         return len(link.calls) < self._settings.max_in_flight
 
     def _owes(self) -> bool:
-        self._nonfinite += self._stage.nonfinite()
+        self._nonfinite += self._packer.nonfinite()
         return bool(self._undelivered or self._nonfinite)
 
     def _send(self, link: Link, request: Request, rows: Any = None) -> Call:
@@ -147,7 +147,7 @@ class Outbox:
             request, rows = self._links.returned.pop()
             if request.errors is not None:
                 rows = rows if isinstance(rows, np.ndarray) else ray.get(rows).copy()
-                self._stage.blocks.appendleft(Block(rows, request.errors))
+                self._packer.blocks.appendleft(Block(rows, request.errors))
             self._undelivered += len(request.updates.keys) if request.updates else 0
             self._undelivered += request.undelivered
             self._nonfinite += request.nonfinite

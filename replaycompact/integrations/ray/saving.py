@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from ...base.versions import add_note
 from ...checkpoint import settings as plain
 from ...checkpoint.atomic import PathLike, replacing
 from ...checkpoint.snapshot import FORMAT, check_header, damaged, dtype_name, dtype_named, parsing
 from ...retention import Retention
 from ...store.layout import Layout
-from ...versions import add_note
 from .ledger import Ledger
 from .links import Links
 from .messages import Journal, Mark, Settings

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from ...buffer import ReplayBuffer
-from ...kernels.state import NO_ERROR, NONFINITE, Write
+from ...core.buffer import intake_of
+from ...store import NO_ERROR, Write
 from .keys import Keys
 from .ledger import Ledger
-from .messages import Answer, Block, Mark, Request, Settings, Status, Updates
+from .messages import Answer, Block, Mark, Request, Settings, Updates
 
 
 class Shard:
@@ -48,7 +49,7 @@ class Shard:
                 storage_dtypes=settings.storage_dtypes,
                 seed=int(seeds.generate_state(1, np.uint64)[0]),
             )
-        self._store, self._applied = self._buffer._store, mark.applied if mark else 0
+        self._store, self._applied = intake_of(self._buffer).store, mark.applied if mark else 0
         self._go_on_from(mark.runs if mark else [])
         journal.restarts, journal.started = journal.restarts + journal.started, True
         self._ledger.bury(index, journal)
@@ -80,11 +81,7 @@ class Shard:
         return int(self._store.state.counts[0])
 
     def _answer(self, value: object) -> Answer:
-        state = self._store.state
-        top = state.levels[-1]
-        sums, lows, peaks = (t[top:].cpu().numpy() for t in (state.sums, state.lows, state.peaks))
-        size, mass, low = int(state.lengths), float(sums.sum()), float(lows.min())
-        return tuple(Status(size, mass, low, int(peaks.max()), self._trouble)), value
+        return (*self._store.summary(), self._trouble), value
 
     def prepare(self) -> Answer:
         """Raise what kept the shard from starting, and allocate its rows if their form is known."""
@@ -95,8 +92,7 @@ class Shard:
         if self._failure is not None:
             raise self._failure
         if self._store.layout is None and (layout := self._ledger.layout()):
-            self._buffer._define(layout)
-            self._buffer._fixed = True
+            intake_of(self._buffer).define(layout, fixed=True)
 
     def serve(self, pickled: bytes, packed: np.ndarray | None) -> Answer:
         self._prepare()
@@ -110,7 +106,7 @@ class Shard:
             journal.recent.append(request.number)
             self._ledger.record(self._index, journal)
         if request.nonfinite:
-            self._store.state.counters[NONFINITE] += request.nonfinite
+            self._store.nonfinite += request.nonfinite
         if block:
             try:
                 self._write(block, request.elsewhere)
@@ -132,11 +128,7 @@ class Shard:
             errors = torch.from_numpy(bits).view(torch.float32).to(store.device)[None]
         if elsewhere >= 0:
             peaks = torch.full((count,), elsewhere, dtype=torch.int32, device=store.device)
-        write = Write(sources, count, errors, None, peaks)
-        if block.errors.min() >= 0 and count <= store.fill.room:
-            store.write_fitting(write, count)  # no row inherits an error
-        else:
-            store.extend(write)
+        store.extend(Write(sources, count, errors, None, peaks), inherits=block.errors.min() < 0)
 
     def _update(self, updates: Updates) -> None:
         """All the calls as one, in which an error that a later call replaces counts as 0."""
@@ -160,7 +152,7 @@ class Shard:
         for column, target in zip(columns, targets, strict=True):
             if target is not column:
                 column.copy_(target.view(-1).view(torch.uint8))
-        torch.index_select(store.state.masses, 0, store.kernels.find(store.state, key), out=masses)
+        torch.index_select(store.state.masses, 0, store.find(key), out=masses)
         result = draw.cpu().numpy()
         keys = result[: 8 * count].view(np.int64)
         keys[:] = self._keys.outer(keys)

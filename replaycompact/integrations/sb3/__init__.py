@@ -1,9 +1,9 @@
 """Prioritized replay for Stable-Baselines3's off-policy agents, through `replay_buffer_class`."""
 
 # ruff: noqa: E402
-from ... import extras
+from ...base import optional
 
-extras.require("stable_baselines3", "sb3")
+optional.require("stable_baselines3", "sb3")
 
 from .buffer import PrioritizedReplayBuffer
 from .callback import PrioritizedReplayCallback

@@ -19,14 +19,14 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from ... import checks, devices
+from ...base import checks, devices
+from ...base.versions import Self, add_note
 from ...batch import Batch
 from ...buffer import ReplayBuffer
+from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepNewest, KeepRandom, Retention
-from ...spaces import buffer_for
-from ...versions import Self, add_note
 from . import options, samples, steps, stock, tracing
 from .attributes import StockAttributes
 
@@ -108,7 +108,11 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._seed = seed
         # A store of one slot a lane checks the options now, and shows what a row weighs.
         probe = buffer_for(
-            *self._spaces, self.n_envs, seed=0 if seed is None else seed, **self._options
+            ReplayBuffer,
+            *self._spaces,
+            self.n_envs,
+            seed=0 if seed is None else seed,
+            **self._options,
         )
         self._row_bytes = stock.held_bytes(probe)
         self._history = steps.History()
@@ -168,7 +172,9 @@ class PrioritizedReplayBuffer(StockAttributes):
             # generator, so that the agent's own noise is what it always was.
             seed = int(np.random.randint(2**62, dtype=np.int64))
         try:
-            store = buffer_for(*self._spaces, capacity, device=device, seed=seed, **self._options)
+            store = buffer_for(
+                ReplayBuffer, *self._spaces, capacity, device=device, seed=seed, **self._options
+            )
         except MemoryError as error:
             add_note(error, "The capacity is the agent's buffer_size.")
             raise

@@ -6,7 +6,7 @@ import math
 
 from stable_baselines3.common.callbacks import BaseCallback
 
-from ... import checks
+from ...base import checks
 from ...priority import Proportional
 from .buffer import PrioritizedReplayBuffer
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from ... import checks
+from ...base import checks
 from ...frames.options import SharedFrames
-from ...kernels.choice import backend_name
 from ...priority import LossAdjusted, Proportional, Uniform
 from ...retention import KeepNewest, KeepRandom, KeepTop
 from ...store import memory
@@ -81,6 +80,6 @@ def storage_for(agent_device: torch.device, capacity: int, row_bytes: int) -> to
     needed = capacity * (row_bytes + memory.BOOKKEEPING_BYTES)
     fits = agent_device.type == "cuda" and needed < memory.free_bytes(agent_device) / 2
     # Without Triton, a step on the GPU is hundreds of launches, and the host is faster.
-    if fits and backend_name(None, agent_device) == "triton":
+    if fits and memory.has_fast_kernels(agent_device):
         return agent_device
     return torch.device("cpu")

@@ -10,8 +10,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from ...base.devices import moved
 from ...batch import Batch
-from ...devices import moved
 
 
 class _Prioritized:

@@ -15,29 +15,30 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
-from ...frames.store import FrameStore
-from ...kernels.on_torch.evict import by_lane
+from ...core.buffer import intake_of
+from ...frames.codec import FrameCodec
 from .options import NO_HINDSIGHT
 
 _CHUNK_BYTES = 1 << 26
 
 
 def lengths(store: ReplayBuffer) -> np.ndarray:
-    return store._store.state.lengths.cpu().numpy()
+    return intake_of(store).store.state.lengths.cpu().numpy()
 
 
 def row_bytes(store: ReplayBuffer) -> int:
     """As it is added and served, with whole observations."""
-    assert store._store.layout is not None
-    return store._store.layout.served.row_bytes
+    layout = intake_of(store).store.layout
+    assert layout is not None
+    return layout.served.row_bytes
 
 
 def held_bytes(store: ReplayBuffer) -> int:
     """For each row of the capacity, with its share of the frames."""
-    rows = store._store
-    if not isinstance(rows, FrameStore):
+    rows = intake_of(store).store
+    if not isinstance(codec := rows.codec, FrameCodec):
         return rows.state.row_bytes
-    return rows.state.row_bytes + math.ceil(rows.frames.frames_per_row * rows.pool.frame_bytes)
+    return rows.state.row_bytes + math.ceil(codec.frames.frames_per_row * codec.pool.frame_bytes)
 
 
 def zeros(lead: tuple[int, int], space: Any) -> Any:
@@ -67,13 +68,13 @@ def array_of(store: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> 
 
 def numbers_of(store: ReplayBuffer, field: Callable[[Any], Any]) -> np.ndarray:
     """`array_of` for one number a row, without reading the observations."""
-    rows, state = store._store, store._store.state
+    rows, state = intake_of(store).store, intake_of(store).store.state
     assert rows.layout is not None
     with rows.lock:
         rows.recover()
-        packed = state.rows.view(-1, state.row_bytes)
+        packed = rows.packed_rows
         fields = rows.layout.nested(rows.layout.views(packed), packed.shape[:1])
-        keys, values = by_lane(state, state.keys), by_lane(state, field(SimpleNamespace(**fields)))
+        keys, values = rows.by_lane(state.keys), rows.by_lane(field(SimpleNamespace(**fields)))
         order = keys.masked_fill(keys < 0, 2**63 - 1).argsort(1)
         array = values.float().masked_fill(keys < 0, 0).gather(1, order).T.cpu().numpy().copy()
     array.flags.writeable = False

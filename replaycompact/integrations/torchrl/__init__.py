@@ -1,9 +1,9 @@
 """A storage, sampler and writer for TorchRL's own replay buffers."""
 
 # ruff: noqa: E402
-from ... import extras
+from ...base import optional
 
-extras.require("torchrl", "torchrl")
+optional.require("torchrl", "torchrl")
 
 from .factory import make_replay_buffer
 from .sampler import CompactingSampler

@@ -11,10 +11,9 @@ from torch import Tensor
 from torchrl.data.replay_buffers.samplers import PrioritizedSampler, Sampler
 from torchrl.data.replay_buffers.utils import _reduce
 
-from ... import checks
-from ...kernels.state import DRAWS, ONE, SEED
-from ...store.inputs import as_tensor
-from ...store.rows import RowStore
+from ...base import checks
+from ...base.inputs import as_tensor
+from ...store import RowStore
 from .storage import CompactingStorage
 
 
@@ -59,9 +58,9 @@ class CompactingSampler(PrioritizedSampler):
     def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         storage, size = self._using(storage), checks.integer("batch_size", batch_size, 1, 2**30)
         if (generator := self._rng) is not None:
-            counters = self._store.state.counters
-            counters[SEED] = torch.randint(2**62, (), generator=generator, device=generator.device)
-            counters[DRAWS] = 0
+            self._store.reseed(
+                torch.randint(2**62, (), generator=generator, device=generator.device)
+            )
         index, weight = storage._draw(size)
         return index, {"priority_weight": weight}
 
@@ -103,21 +102,16 @@ class CompactingSampler(PrioritizedSampler):
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
         self._using(storage)
         self._added = None
-        self.update_priority(index, self._default_error())
+        self.update_priority(index, self._store.default_error())
 
     @property
     def default_priority(self) -> float:
         """The largest measured error among the stored rows, or 1. A new row starts with it."""
-        return float(self._default_error())
-
-    def _default_error(self) -> Tensor:
-        """`default_priority`, left on the store's device so that the host need not wait for it."""
-        peak = self._store.state.peak()
-        return peak.masked_fill(peak < 0, ONE).view(torch.float32)
+        return float(self._store.default_error())
 
     @property
     def alpha(self) -> float:
-        return self._store.law.alpha
+        return self._store.params.alpha
 
     @alpha.setter
     def alpha(self, value: float) -> None:

@@ -13,14 +13,13 @@ from torch.utils import _pytree as pytree
 from torchrl.data import Storage
 from torchrl.data.replay_buffers.storages.utils import _collate_id
 
-from ... import checks
-from ...checkpoint import dicts, stores
+from ...base import checks
+from ...checkpoint import stores
 from ...checkpoint.settings import Choices
-from ...checkpoint.snapshot import Snapshot
-from ...kernels.state import SEED
+from ...checkpoint.snapshot import Snapshot, from_dict, to_dict
 from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention
-from ...store.rows import RowStore
+from ...store import RowStore
 from ...store.stats import stats
 from . import composition, saving
 from .structure import ROOT
@@ -131,7 +130,7 @@ class CompactingStorage(Storage):
                 # The buffer reports the batch's errors only afterwards, too late to rank it by.
                 sampler = buffer._sampler
                 errors = sampler._one_each(columns[entry].detach(), torch.Size([count]))
-                default = sampler._default_error()
+                default = self._table.store.default_error()
                 index = table.append(nodes, rows, count, entry, errors)
                 # Under `update_priority=False` it never does, and the rows are due the default.
                 # The newest stands in for those already gone: to drop them would wait for a GPU.
@@ -210,7 +209,7 @@ class CompactingStorage(Storage):
         table, old = self._table, self._table.store
         # Later indices follow the earlier ones, so that a late update reaches no new row.
         base = table.base + table.written
-        seed = int(old.state.counters[SEED]) ^ (base - FIRST_INDEX)
+        seed = old.seed ^ (base - FIRST_INDEX)
         store = RowStore(
             self.max_size, 1, self.device, old.priority, old.retention, seed, old.backend
         )
@@ -239,10 +238,10 @@ class CompactingStorage(Storage):
 
     def state_dict(self) -> dict[str, Any]:
         with self._table.store.lock:
-            return dicts.to_dict(saving.capture(self._table))
+            return to_dict(saving.capture(self._table))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._restore(dicts.from_dict(state_dict))
+        self._restore(from_dict(state_dict))
 
     def _restore(self, snapshot: Snapshot) -> None:
         self._table = saving.restore(snapshot, stores.choices_of(self._table.store))
@@ -259,7 +258,7 @@ class CompactingStorage(Storage):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved, choices = state["_table"]
-        super().__setstate__(state | {"_table": saving.restore(dicts.from_dict(saved), choices)})
+        super().__setstate__(state | {"_table": saving.restore(from_dict(saved), choices)})
 
     def __repr__(self) -> str:
         store = self._table.store

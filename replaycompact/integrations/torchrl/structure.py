@@ -19,7 +19,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from ...store.inputs import as_tensor
+from ...base.inputs import as_tensor
 
 # Classes defined inside a function cannot be found by name.
 _CLASSES: dict[str, Any] = {}

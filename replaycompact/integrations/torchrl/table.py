@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...devices import moved
-from ...kernels.state import Write
-from ...store.inputs import as_tensor
+from ...base.devices import moved
+from ...base.inputs import as_tensor
+from ...store import RowStore, Write
 from ...store.layout import Field, Layout
-from ...store.rows import RowStore
 from .structure import Node, Structure
 
 # TorchRL uses one integer both for `rb[3]` and to name a row in a later update. Ours are told
@@ -79,7 +78,8 @@ class Table:
         if merged is not None:
             self._adopt(merged, layout, optional)
         written, self._written = self.written, None
-        (store.write if count == 1 else store.extend)(Write(sources, count, errors))
+        with store.lock:
+            (store.write if count == 1 else store.extend)(Write(sources, count, errors))
         first, self._written = self.base + written, written + count
         return torch.arange(first, first + count, device=store.device)
 
@@ -88,11 +88,11 @@ class Table:
         merged, layout = self.structure.merged(nodes), self._widened(columns, slots.ndim)
         sources = layout.sources(columns, tuple(slots.shape), self.store.device)
         self._adopt(merged, layout, None)
-        packed = self._packed()[slots]
+        packed = self.store.packed_rows[slots]
         targets = dict(zip(layout.fields, layout.views(packed), strict=True))
         for name, source in zip(columns, sources, strict=True):
             targets[name].copy_(source)
-        self._packed()[slots] = packed
+        self.store.packed_rows[slots] = packed
 
     def _widened(self, columns: Mapping[str, Tensor], axes: int) -> Layout:
         known = self.store.layout
@@ -112,12 +112,14 @@ class Table:
                     "stored rows lack. Those now hold zeros, or None for a string.",
                     stacklevel=2,
                 )
-            old = dict(zip(known.fields, known.views(self._packed()[:size]), strict=True))
+            old = dict(zip(known.fields, known.views(self.store.packed_rows[:size]), strict=True))
 
         def move_rows() -> None:
             if store.layout is not layout:
                 return
-            for name, view in zip(layout.fields, layout.views(self._packed()[:size]), strict=True):
+            for name, view in zip(
+                layout.fields, layout.views(self.store.packed_rows[:size]), strict=True
+            ):
                 if name in old:
                     view.copy_(old[name])
                 else:
@@ -129,17 +131,14 @@ class Table:
         else:
             store.journal.attempt(lambda: store.define(layout), move_rows)
 
-    def _packed(self) -> Tensor:
-        return self.store.state.rows.view(-1, self.store.state.row_bytes)
-
     def read(self, slots: Tensor | slice) -> tuple[list[Tensor], Tensor]:
         """Columns and indices. As in torch, one slot or a slice gives views."""
         layout, size = self.store.require_rows(), len(self.store)
         if isinstance(slots, Tensor) and slots.ndim:
-            columns = [view.contiguous() for view in layout.views(self._packed()[slots])]
+            columns = [view.contiguous() for view in layout.views(self.store.packed_rows[slots])]
         else:
             at = slots if isinstance(slots, slice) else int(slots)
-            columns = [view[at] for view in layout.views(self._packed()[:size])]
+            columns = [view[at] for view in layout.views(self.store.packed_rows[:size])]
         return columns, self.store.state.keys[:size][slots] + self.base
 
     def draw(self, size: int) -> tuple[list[Tensor], Tensor, Tensor]:

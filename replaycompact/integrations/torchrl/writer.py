@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 from torchrl.data import Writer
 
-from ... import checks
+from ...base import checks
 from ...checkpoint.atomic import replacing
 from .storage import CompactingStorage
 

@@ -1,30 +1,21 @@
 """The CPU kernels. They take raw addresses, so one compiled copy serves every layout."""
 
-from .evict import rank, settle
-from .fold import fold
-from .frames import assemble, share
-from .history import shift
 from .move import move
+from .rank import rank, rebuild_index_and_tree
 from .sample import sample
 from .select import select
 from .tree import fans
 from .update import find, update
-from .windows import append
 from .write import write
 
 __all__ = [
-    "append",
-    "assemble",
     "fans",
     "find",
-    "fold",
     "move",
     "rank",
+    "rebuild_index_and_tree",
     "sample",
     "select",
-    "settle",
-    "share",
-    "shift",
     "update",
     "write",
 ]

@@ -10,21 +10,28 @@ from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from ... import devices
-from ...versions import cached_property
-from ..warm import announce
+from ...base import devices
+from ...base.versions import cached_property
+from .. import announce
 from . import cache, native
-from .fingerprint import fingerprint
+from .fingerprint import fingerprint, source_of
 from .translate import argument_kinds, translate
 
 _C_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double}
 
 
 class Bundle:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    """A feature makes one as `BUNDLE` in its `on_numba.py`, and passes that module's `__name__`."""
+
+    def __init__(self, name: str, module: str | None = None) -> None:
+        self.name, self._module = name, module
+        self._source = source_of(module) if module else b""
         self.functions: dict[str, Callable[..., None]] = {}
         self.addresses: dict[str, int] = {}  # empty until it is loaded
+
+    def key(self) -> str:
+        """What its machine code is cached under."""
+        return fingerprint(self._module, self._source)
 
     def kernel(self, function: Callable[..., None]) -> Kernel:
         """Decorates a function of ints and floats that Python calls. It runs without the GIL."""
@@ -50,11 +57,6 @@ class Kernel:
 
 ROWS = Bundle("rows")  # what every store does
 COMPACTION = Bundle("compaction")
-NSTEP = Bundle("nstep")
-FRAMES = Bundle("frames")
-WINDOWS = Bundle("windows")
-HISTORY = Bundle("history")
-ALL = ROWS, COMPACTION, NSTEP, FRAMES, WINDOWS, HISTORY
 
 
 def load(*bundles: Bundle) -> None:
@@ -62,8 +64,8 @@ def load(*bundles: Bundle) -> None:
     if all(bundle.addresses for bundle in bundles):
         return
     with devices.compiling, global_compiler_lock, _no_garbage_collection():
-        key = fingerprint()
-        cached = {each: cache.find(each.name, key) for each in bundles if not each.addresses}
+        keys = {bundle: bundle.key() for bundle in bundles if not bundle.addresses}
+        cached = {bundle: cache.find(bundle.name, key) for bundle, key in keys.items()}
         if None in cached.values():
             announce("CPU")
         for bundle, found in cached.items():
@@ -71,7 +73,7 @@ def load(*bundles: Bundle) -> None:
                 _, code = found
             else:
                 code = native.assemble(translate(bundle.functions), bundle.functions)
-                cache.write(bundle.name, key, code)
+                cache.write(bundle.name, keys[bundle], code)
             bundle.addresses = native.load(code, bundle.functions)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import sys
 from importlib import resources
+from typing import Any
 
 import llvmlite
 import numba
@@ -18,7 +19,7 @@ _PACKAGE = __name__.rpartition(".")[0]
 def _read_sources() -> dict[str, bytes]:
     """This back end's files, the definitions that back ends share, and how LLVM is run."""
     root = resources.files(_PACKAGE.partition(".")[0])
-    files = {"versions.py": root / "versions.py"}
+    files = {"base/versions.py": root / "base" / "versions.py"}
     for folder in ("kernels", "kernels/on_numba"):
         files |= {f"{folder}/{file.name}": file for file in (root / folder).iterdir()}
     return {
@@ -33,18 +34,24 @@ def _read_sources() -> dict[str, bytes]:
 SOURCES = _read_sources()
 
 
-def _constants() -> list[tuple[str, str, object]]:
+def source_of(module: str) -> bytes:
+    """A hash of a feature's module. Like `SOURCES`, it must be read during the import."""
+    found: Any = sys.modules[module]
+    return hashlib.sha256(found.__loader__.get_data(found.__file__)).digest()
+
+
+def _constants(feature: str | None) -> list[tuple[str, str, object]]:
     """The numbers that kernels can name, as they are now, whichever file they came from."""
     return sorted(
         (module, name, value)
         for module in list(sys.modules)
-        if module.startswith(f"{_PACKAGE}.")
+        if module.startswith(f"{_PACKAGE}.") or module == feature
         for name, value in vars(sys.modules[module]).items()
         if name.isupper() and isinstance(value, int | float)
     )
 
 
-def fingerprint() -> str:
+def fingerprint(feature: str | None = None, source: bytes = b"") -> str:
     versions = sys.version_info[:3], numba.__version__, llvmlite.__version__, np.__version__
-    everything = sorted(SOURCES.items()), _constants(), versions, native.target()
+    everything = sorted(SOURCES.items()), source, _constants(feature), versions, native.target()
     return hashlib.sha256(repr(everything).encode()).hexdigest()[:32]

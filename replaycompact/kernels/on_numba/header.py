@@ -38,7 +38,7 @@ class Store(NamedTuple):
     lengths: Pointer
     settled: Pointer
     counters: Pointer
-    law: Pointer
+    params: Pointer
     taken: Pointer
     drawn: Pointer  # where the last batch's first `noted` rows were, or else leftovers
     noted: int
@@ -48,14 +48,14 @@ class Store(NamedTuple):
 
 def header(state: State) -> int:
     """The address that `unpack` takes."""
-    if state.bound is None:
-        queue = state.workspace._take("queue", len(state.masses) // 16, torch.int32, state.device)
+    if state.prepared is None:
+        queue = state.workspace.take("queue", len(state.masses) // 16, torch.int32, state.device)
         noted = min(state.capacity // 8 + 1, 1 << 13)
-        drawn = state.workspace._take("drawn", noted, torch.int32, state.device)
+        drawn = state.workspace.take("drawn", noted, torch.int32, state.device)
         arrays = [state.rows, state.keys, state.errors, state.masses, state.sums, state.peaks]
         arrays += [state.lows, state.index, state.dirty, queue, state.counts, state.lengths]
-        arrays += [state.settled, state.counters, state.law, state.taken, drawn]
-        state.bound = array(
+        arrays += [state.settled, state.counters, state.params, state.taken, drawn]
+        state.prepared = array(
             "q",
             [
                 *(state.envs, state.slots, state.ring, state.by_buffer),
@@ -66,7 +66,7 @@ def header(state: State) -> int:
                 *[number for column in state.columns for number in column],
             ],
         )
-    return state.bound.buffer_info()[0]
+    return state.prepared.buffer_info()[0]
 
 
 @helper

@@ -50,7 +50,7 @@ def select_long(scores: Scores, job: list[int], workspace: Workspace) -> None:
     envs, work = scores.envs, 8 * scores.envs * scores.slots
     parts = max(1, min(-(-16 // envs), scores.slots // _PART))
     pitch = _LANE + 2 * parts * _CHUNK
-    scratch = workspace._take("chunks", envs * pitch, torch.int64, scores.device)
+    scratch = workspace.take("chunks", envs * pitch, torch.int64, scores.device)
     stages, job = scratch.numpy()[: envs * pitch : pitch], [*job, scratch.data_ptr(), parts]
     _bracket(envs, envs * _BLOCK * 64, job)
     # A bracket that misses, six digits and a gather, unless another thread changes the scores.

@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba.core.registry import cpu_target
 
-from ...versions import optimize_llvm
+from ...base.versions import optimize_llvm
 
 
 def target() -> tuple[str, str, str]:

@@ -103,7 +103,7 @@ def _draw(first: int, last: int, job: int) -> None:
 @ROWS.kernel
 def _weigh(h: int, out: int, size: int, beta: float) -> None:
     s, weights = unpack(h), at(out, np.float32)
-    beta = s.law[BETA] if beta < 0 else beta
+    beta = s.params[BETA] if beta < 0 else beta
     if s.by_buffer:
         bits = low_of(s.lows + 4 * s.levels[s.depth - 1])
     else:

@@ -21,8 +21,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ... import devices
-from ...versions import cached_property
+from ...base import devices
+from ...base.versions import cached_property
 from .bundles import Bundle
 from .machine import words
 

@@ -21,13 +21,13 @@ def fans(leaves: int) -> tuple[int, ...]:
 
 
 @helper
-def law_of(s: Store) -> tuple[float, float, float]:
-    return s.law[ALPHA], s.law[EPS], s.law[FLOOR]
+def params_of(s: Store) -> tuple[float, float, float]:
+    return s.params[ALPHA], s.params[EPS], s.params[FLOOR]
 
 
 @helper
-def mass_of(law: tuple[float, float, float], bits: int) -> np.float32:
-    alpha, eps, floor = law
+def mass_of(params: tuple[float, float, float], bits: int) -> np.float32:
+    alpha, eps, floor = params
     error = np.float64(as_float(np.int32(bits & MAGNITUDE)))
     return np.float32(min(max(power(max(error, floor) + eps, alpha), TINY), HUGE))
 

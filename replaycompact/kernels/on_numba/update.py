@@ -12,7 +12,7 @@ from .header import Store, header, unpack
 from .machine import at, prefetch, words
 from .threads import parallel
 from .translate import helper
-from .tree import law_of, mass_of, refresh, touch
+from .tree import mass_of, params_of, refresh, touch
 
 _BLOCK = 128
 _WORK = 384  # finding a key takes as long as copying this many bytes
@@ -94,9 +94,9 @@ def _look_up(first: int, last: int, job: int) -> None:
         if not _as_drawn(s, keys, start, stop, positions):
             _find(s, keys + 8 * start, stop - start, positions + 8 * start)
     if errors:
-        law = law_of(s)
+        params = params_of(s)
         for i in range(first, last):
-            at(masses, np.float32)[i] = mass_of(law, at(errors, np.int32)[i])
+            at(masses, np.float32)[i] = mass_of(params, at(errors, np.int32)[i])
 
 
 @ROWS.kernel

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from .. import Row, load_feature
 from ..state import State
-from ..warm import Row
-from .bundles import COMPACTION, FRAMES, NSTEP, ROWS, WINDOWS, load
-
-_EXTRAS = {"fold": NSTEP, "share": FRAMES, "append": WINDOWS}
+from .bundles import COMPACTION, ROWS, load
 
 
-def warm_up(state: State, row: Row, extras: Collection[str]) -> None:
+def warm_up(state: State, row: Row, packages: Collection[str]) -> None:
     own = [ROWS] if state.ring else [ROWS, COMPACTION]
-    load(*own, *[_EXTRAS[name] for name in extras])
+    load(*own, *[load_feature(package, "numba").BUNDLE for package in packages])

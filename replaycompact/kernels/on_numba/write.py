@@ -23,7 +23,7 @@ from .header import Store, header, unpack
 from .machine import Pointer, address_of, at, copy_bytes, on_stack, words
 from .threads import fetch_and_add, parallel
 from .translate import helper
-from .tree import law_of, mass_of, peak_of, refresh, touch
+from .tree import mass_of, params_of, peak_of, refresh, touch
 
 Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
 
@@ -34,7 +34,7 @@ def write(state: State, write: Write) -> None:
     h, steps, order = header(state), write.steps or 1, write.order
     address, itemsize = (0, 0) if order is None else (order.data_ptr(), order.itemsize)
     count = state.envs * steps
-    job = [address, itemsize, steps, h, write.gate, _bits(write.value)]
+    job = [address, itemsize, steps, h, write.discount_column, _bits(write.gamma)]
     job += (address_of(write.errors), address_of(write.peaks), count)
     for source in write.sources:
         job += (source.data_ptr(), *write.strides(source))
@@ -42,8 +42,8 @@ def write(state: State, write: Write) -> None:
 
 
 @lru_cache
-def _bits(value: float) -> int:
-    return int(np.float32(value).view(np.int32))
+def _bits(gamma: float) -> int:
+    return int(np.float32(gamma).view(np.int32))
 
 
 @helper
@@ -80,7 +80,7 @@ def _slot(s: Store, env: int, place: int) -> int:
 def _write(first: int, last: int, job: int) -> None:
     """The last thread to finish its copies also commits, so that Ctrl-C cannot part the two."""
     orders = words(job, 3)
-    h, gate, value, errors, peaks = words(job + 8 * 3, 5)
+    h, discount_column, gamma, errors, peaks = words(job + 8 * 3, 5)
     s, steps, sources = unpack(h), orders[2], at(job + 8 * 9, np.int64)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     for start in range(first, last, _BLOCK):
@@ -93,8 +93,8 @@ def _write(first: int, last: int, job: int) -> None:
             for column in range(s.width):
                 to, entry = row + s.columns[2 * column], 3 * column
                 source = sources[entry] + env * sources[entry + 1] + step * sources[entry + 2]
-                if column == gate:
-                    at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else value
+                if column == discount_column:
+                    at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else gamma
                 else:
                     copy_bytes(to, source, s.columns[2 * column + 1])
     if fetch_and_add(job + 8 * 8, first - last) == last - first:
@@ -124,7 +124,7 @@ def _commit(h: int, order: int, itemsize: int, steps: int, errors: int, peaks: i
                 bits = at(peaks, np.int32)[numbers[i] - env * steps] if peaks else peak
                 bits = (ONE if bits < 0 else bits) | UNMEASURED
             if bits != known:
-                known, mass = bits, mass_of(law_of(s), bits)
+                known, mass = bits, mass_of(params_of(s), bits)
             position = slot * s.envs + env
             at(s.keys, np.int64)[position] = (s.counts[env] + places[i]) * s.envs + env
             at(s.errors, np.int32)[position] = bits

@@ -23,7 +23,7 @@ def sample(
     key.copy_(state.keys[position])
     mass = state.masses[position].double()
     low = state.lows[state.levels[-1] :].amin() if state.by_buffer else mass.amin()
-    weight.copy_((low / mass).clamp(max=1) ** (state.law[BETA] if beta < 0 else beta))
+    weight.copy_((low / mass).clamp(max=1) ** (state.params[BETA] if beta < 0 else beta))
     state.counters[DRAWS] += 1
 
 

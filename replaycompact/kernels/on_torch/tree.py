@@ -18,7 +18,7 @@ def fans(leaves: int) -> tuple[int, ...]:
 
 def mass_of(state: State, errors: Tensor) -> Tensor:
     error = (errors & MAGNITUDE).view(torch.float32).double()
-    mass = (error.maximum(state.law[FLOOR]) + state.law[EPS]) ** state.law[ALPHA]
+    mass = (error.maximum(state.params[FLOOR]) + state.params[EPS]) ** state.params[ALPHA]
     return mass.clamp(TINY, HUGE).float()
 
 

@@ -10,12 +10,12 @@ from .tree import mass_of, refresh
 
 
 def sorted_keys(state: State) -> Tensor:
-    """The keys as of the last `settle`, in order, whose positions are in `state.index`.
+    """The keys as of the last rebuild, in order. Their positions are in `state.index`.
 
     They stand in for the hash table, whose chains need a loop. A CUDA graph may hold a search of
     them, so they stay at one address, and are searched even before there is anything to find.
     """
-    return state.workspace._take("sorted keys", state.capacity, torch.int64, state.device)
+    return state.workspace.take("sorted keys", state.capacity, torch.int64, state.device)
 
 
 def find(state: State, keys: Tensor) -> Tensor:

@@ -57,8 +57,8 @@ def write(state: State, write: Write) -> None:
     lengths = (state.lengths + taken.sum(1)).clamp(max=state.slots)
 
     sources = list(write.sources)
-    if write.gate >= 0:
-        sources[write.gate] = (~sources[write.gate]).float() * write.value
+    if write.discount_column >= 0:
+        sources[write.discount_column] = (~sources[write.discount_column]).float() * write.gamma
     # Copies, so that a step which is run late does not read what the caller has since changed.
     columns = [as_bytes(source, envs * steps).clone() for source in sources]
 

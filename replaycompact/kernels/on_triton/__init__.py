@@ -8,29 +8,22 @@
   of a few powers of two.
 """
 
-from .evict import rank, settle
-from .fold import fold
-from .frames import assemble, share
 from .move import move
+from .rank import rank, rebuild_index_and_tree
 from .sample import sample
 from .select import select
 from .tree import fans
 from .update import find, update
-from .windows import append
 from .write import write
 
 __all__ = [
-    "append",
-    "assemble",
     "fans",
     "find",
-    "fold",
     "move",
     "rank",
+    "rebuild_index_and_tree",
     "sample",
     "select",
-    "settle",
-    "share",
     "update",
     "write",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from triton.runtime.cache import get_cache_manager
 
-from ..warm import announce
+from .. import announce
 
 announced = False  # during the warm-up under way
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..state import State
-from .launch import cdiv, hide
+from .launch import cdiv, encode_unspecialized
 
 
 class Store(NamedTuple):
@@ -26,7 +26,7 @@ class Store(NamedTuple):
     lengths: Any
     settled: Any
     counters: Any
-    law: Any
+    params: Any
     # The rest is int32, and all but `queue` is zero between calls.
     taken: Any  # for each env, the rows that a write has stored and not yet counted
     new_errors: Any  # for each row, the error that an update has not yet put in place
@@ -37,7 +37,7 @@ class Store(NamedTuple):
 
 
 def header(state: State) -> Store:
-    if state.bound is None:
+    if state.prepared is None:
         s, (_, middle, top) = state, state.levels
         # A ring has no index, and a kernel cannot take a null pointer.
         index = s.errors if s.ring else s.index.view(torch.int32)
@@ -49,9 +49,11 @@ def header(state: State) -> Store:
             "queue_lengths": s.fans[3],
             "finished": 1,
         }
-        state.bound = Store._make([
-            *hide(s.envs, s.slots), s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows,
-            *hide(middle, top), index, s.counts, s.lengths, s.settled, s.counters, s.law, s.taken,
-            *[s.workspace._take(n, size, torch.int32, s.device, 0) for n, size in sizes.items()],
+        state.prepared = Store._make([
+            *encode_unspecialized(s.envs, s.slots),
+            s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows,
+            *encode_unspecialized(middle, top),
+            index, s.counts, s.lengths, s.settled, s.counters, s.params, s.taken,
+            *[s.workspace.take(n, size, torch.int32, s.device, 0) for n, size in sizes.items()],
         ])  # fmt: skip
-    return state.bound
+    return state.prepared

@@ -70,8 +70,8 @@ def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def hide(*numbers: int) -> tuple[int, ...]:
-    """Addresses and strides as odd 64-bit integers, which `reveal` turns back.
+def encode_unspecialized(*numbers: int) -> tuple[int, ...]:
+    """Addresses and strides as odd 64-bit integers, which `decode_unspecialized` turns back.
 
     Inside a tuple, Triton always compiles anew for a 1, a multiple of 16 or another width.
     """
@@ -79,7 +79,7 @@ def hide(*numbers: int) -> tuple[int, ...]:
 
 
 @triton.jit
-def reveal(number: tl.tensor) -> tl.tensor:
+def decode_unspecialized(number: tl.tensor) -> tl.tensor:
     return (number - _HIGH) >> 1
 
 

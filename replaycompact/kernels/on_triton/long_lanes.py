@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ... import versions
+from ...base import versions
 from ..spans import Plan, Scores
 from ..workspace import Workspace
 from .launch import Kernel, cdiv
@@ -27,8 +27,8 @@ def select_long(
     envs, device, digits = scores.envs, scores.device, scores.span.run
     chunk = BLOCK * max(2, cdiv(scores.slots, BLOCK * CHUNKS))
     grid = envs, cdiv(scores.slots, chunk)
-    bins = workspace._take("bins", envs * digits * 256, torch.int32, device).zero_()
-    tallies = workspace._take("tallies", envs * grid[1] * 4, torch.int32, device)
+    bins = workspace.take("bins", envs * digits * 256, torch.int32, device).zero_()
+    tallies = workspace.take("tallies", envs * grid[1] * 4, torch.int32, device)
     chunks = *lanes, chunk, bins
     for digit in range(digits):
         _chunk_histogram(grid, device, *chunks, keep, digit, BLOCK, warps=WARPS)

@@ -8,7 +8,7 @@ from typing import Any
 import triton.language as tl
 
 from ..spans import Plan, Span
-from .launch import Kernel, cdiv, hide, reveal
+from .launch import Kernel, cdiv, decode_unspecialized, encode_unspecialized
 from .rows import ROWS, copy_rows, stripes_for
 
 
@@ -25,7 +25,7 @@ def _describe(
 ) -> tuple[int, tuple[Any, ...]]:
     """The bytes in the widest row, and the kernel's arguments for these spans."""
     spans = [Span._make((*span, None)) for span in unowned]
-    places = tuple([hide(*span[:3]) for span in spans])
+    places = tuple([encode_unspecialized(*span[:3]) for span in spans])
     shapes = tuple([(s.row_bytes, s.alignment, e) for s, e in zip(spans, exchange, strict=True)])
     # Triton 3.6 can index no deeper tuple, and can pass none of these on but the whole.
     runs = tuple([(span.run, *chain(*span.inner)) for span in spans])
@@ -52,7 +52,7 @@ def _move(
         hole = tl.load(pairs + 2 * env * pitch + pair, live, other=0).to(tl.int64)
         mover = tl.load(pairs + (2 * env + 1) * pitch + pair, live, other=0).to(tl.int64)
         for f in tl.static_range(len(SHAPES)):
-            lane = reveal(places[f][0]) + env * reveal(places[f][1])
-            stride = reveal(places[f][2])
+            lane = decode_unspecialized(places[f][0]) + env * decode_unspecialized(places[f][1])
+            stride = decode_unspecialized(places[f][2])
             to, source = lane + hole * stride, lane + mover * stride
             copy_rows(to, source, live, SHAPES[f][0], SHAPES[f][1], SHAPES[f][2], RUNS, f)

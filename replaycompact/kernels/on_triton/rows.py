@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ... import versions
+from ...base import versions
 from .launch import cdiv
 
 ROWS = 32  # to a program

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .launch import reveal
+from .launch import decode_unspecialized
 from .rows import unsigned
 
 
@@ -12,10 +12,13 @@ def open_lane(
     place: tl.tuple, lengths: tl.tensor, env: tl.tensor
 ) -> tuple[tuple[tl.tensor, tl.tensor], tl.tensor]:
     """A lane, as its address and stride, and its length."""
-    length = reveal(place[3])
+    length = decode_unspecialized(place[3])
     if lengths is not None:
         length = tl.maximum(tl.minimum(tl.load(lengths + env), length), 0)
-    return (reveal(place[0]) + env * reveal(place[1]), reveal(place[2])), length
+    return (
+        decode_unspecialized(place[0]) + env * decode_unspecialized(place[1]),
+        decode_unspecialized(place[2]),
+    ), length
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..spans import Plan, Scores
 from ..workspace import Workspace
-from .launch import Kernel, hide, power_of_two
+from .launch import Kernel, encode_unspecialized, power_of_two
 from .long_lanes import select_long
 from .scores import block_of, list_moves, load_scores, marks, open_lane
 
@@ -20,7 +20,7 @@ _ONES = tl.constexpr(2**32 - 1)
 def select(scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspace) -> Plan:
     plan, span = Plan.empty(scores, keep, workspace), scores.span
     form = span.run, scores.signed, scores.infinity, scores.magnitude, span.slot_stride == span.run
-    lanes = hide(*span[:3], scores.slots), lengths, form
+    lanes = encode_unspecialized(*span[:3], scores.slots), lengths, form
     if scores.slots > SHORT_LANE:
         select_long(scores, lanes, keep, plan, workspace)
     else:

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..state import State
 from .constants import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY
 from .header import Store, header
-from .launch import Kernel, cdiv, reveal
+from .launch import Kernel, cdiv, decode_unspecialized
 
 _FEW, _MANY = 512, 4096  # leaves that a program sums at once
 _ENVS = tl.constexpr(256)  # whose counts one program advances
@@ -44,8 +44,8 @@ def refresh(state: State, *, written: int = 0, updated: int = 0) -> None:
 @triton.jit
 def mass_of(s: Store, bits: tl.tensor) -> tl.tensor:
     error = (bits & MAGNITUDE).to(tl.float32, bitcast=True).to(tl.float64)
-    base = tl.maximum(error, tl.load(s.law + FLOOR)) + tl.load(s.law + EPS)
-    alpha = tl.load(s.law + ALPHA)
+    base = tl.maximum(error, tl.load(s.params + FLOOR)) + tl.load(s.params + EPS)
+    alpha = tl.load(s.params + ALPHA)
     mass = tl.exp(alpha * tl.log(tl.where(base > 0, base, 1.0)))
     mass = tl.where(base > 0, mass, tl.where(alpha == 0, 1.0, 0.0))
     return tl.minimum(tl.maximum(mass, TINY), HUGE).to(tl.float32)
@@ -54,7 +54,7 @@ def mass_of(s: Store, bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def level_at(start: tl.tensor) -> tl.tensor:
     """`Store.middle` or `Store.top`, which is a whole number of nodes."""
-    return tl.multiple_of(reveal(start).to(tl.int32), 16)
+    return tl.multiple_of(decode_unspecialized(start).to(tl.int32), 16)
 
 
 @triton.jit
@@ -149,10 +149,12 @@ def _sum_nodes(
 
 @triton.jit
 def _advance(s: Store, env: tl.tensor) -> None:
-    real = env < reveal(s.envs)
+    real = env < decode_unspecialized(s.envs)
     taken = tl.load(s.taken + env, real, other=0)
     counts = tl.load(s.counts + env, real, other=0) + taken
-    lengths = tl.minimum(tl.load(s.lengths + env, real, other=0) + taken, reveal(s.slots))
+    lengths = tl.minimum(
+        tl.load(s.lengths + env, real, other=0) + taken, decode_unspecialized(s.slots)
+    )
     tl.debug_barrier()
     tl.store(s.counts + env, counts, real)
     tl.store(s.lengths + env, lengths, real)

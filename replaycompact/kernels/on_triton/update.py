@@ -9,7 +9,7 @@ from torch import Tensor
 from ..state import State
 from .constants import DROPPED, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE
 from .header import Store, header
-from .launch import Kernel, cdiv, reveal
+from .launch import Kernel, cdiv, decode_unspecialized
 from .tree import enqueue, mass_of, refresh
 from .write import count
 
@@ -39,8 +39,8 @@ def bucket_of(key: tl.tensor, capacity: tl.tensor) -> tl.tensor:
 @triton.jit
 def _position_of(s: Store, key: tl.tensor, RING: tl.constexpr) -> tl.tensor:
     """Where each key's row lies, or -1."""
-    envs = reveal(s.envs)
-    capacity = envs * reveal(s.slots)
+    envs = decode_unspecialized(s.envs)
+    capacity = envs * decode_unspecialized(s.slots)
     if RING:
         position = key % capacity
         position = tl.where(tl.load(s.keys + position, key >= 0, other=0) == key, position, -1)

@@ -9,13 +9,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from ... import devices
+from ...base import devices
+from .. import Row
 from ..spans import Scores, Span
 from ..state import BY_ERROR, BY_RANDOM, State
-from ..warm import Row
 from . import ahead
-from .evict import rank, settle
 from .move import move
+from .rank import rank, rebuild_index_and_tree
 from .sample import sample
 from .select import select
 from .update import find, update
@@ -23,7 +23,7 @@ from .update import find, update
 _META = torch.device("meta")
 
 
-def warm_up(state: State, row: Row, extras: Collection[str]) -> None:
+def warm_up(state: State, row: Row, packages: Collection[str]) -> None:
     """The kernels that write are left out: they depend on the arguments of each `add`."""
     if state.device.type == "cuda" and not devices.capturing(state.device):
         ahead.announced = False
@@ -33,7 +33,7 @@ def warm_up(state: State, row: Row, extras: Collection[str]) -> None:
 
 def rehearse(real: State, row: Row) -> None:
     state = State(real.envs, real.slots, real.fans, _META, ring=real.ring, by_buffer=real.by_buffer)
-    state.add_rows(*row)
+    state.set_rows(*row, _empty((state.capacity + 1) * row[1], torch.uint8))
     # Small and large updates refresh the tree differently.
     for size in (1, 2**30):
         update(state, _empty(size, torch.int64), _empty(size, torch.float32))
@@ -42,7 +42,7 @@ def rehearse(real: State, row: Row) -> None:
     sample(state, columns, _empty(1, torch.float32), _empty(1, torch.int64), -1.0)
     if not state.ring and state.slots > 1:
         _evict(state)
-    settle(state)
+    rebuild_index_and_tree(state)
 
 
 def _evict(state: State) -> None:

@@ -606,7 +606,7 @@ def test_deaths_without_a_checkpoint_in_a_write_and_in_a_save(make, tmp_path):
     files, saved = sorted(tmp_path.iterdir()), keys_by_id(buffer)
 
     def die_saving(shard):
-        shard._buffer._parts = lambda: os._exit(1)  # with its partial file open
+        shard._buffer._capture = lambda: os._exit(1)  # with its partial file open
 
     inside(buffer, 1, die_saving)
     with pytest.raises(RuntimeError, match="Shard 1 died during the save"):

@@ -440,12 +440,12 @@ def test_writing_to_the_stock_attributes_fails_loudly():
 
 def test_auto_storage_takes_under_half_of_the_gpus_free_memory(monkeypatch):
     monkeypatch.setattr(options.memory, "free_bytes", lambda device: 2_000_000)
-    monkeypatch.setattr(options, "backend_name", lambda name, device: "triton")
+    monkeypatch.setattr(options.memory, "backend_name", lambda name, device: "triton")
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     assert options.storage_for(gpu, 900, 1000) == gpu
     assert options.storage_for(gpu, 1000, 1000) == cpu
     assert options.storage_for(torch.device("mps"), 1, 1000) == cpu
-    monkeypatch.setattr(options, "backend_name", lambda name, device: "torch")
+    monkeypatch.setattr(options.memory, "backend_name", lambda name, device: "torch")
     assert options.storage_for(gpu, 900, 1000) == cpu
 
 

@@ -1,0 +1,1 @@
+"""What everything else stands on: checks, devices, nested fields, input and versions."""

@@ -1,0 +1,150 @@
+"""Turning what users pass into tensors that the kernels can read, or refusing it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .devices import moved
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """A plain tensor with no graph, on the device where `value` is, shared with it if it can be."""
+    if type(value) is Tensor and not (value.requires_grad or value.is_neg() or value.is_conj()):
+        return value
+    if type(value) is np.ndarray:
+        flags = value.flags
+        if flags.writeable and flags.aligned:
+            try:
+                return torch.from_numpy(value)
+            except (ValueError, TypeError):
+                pass  # a reversed axis or foreign byte order, which the copy below mends
+    elif isinstance(value, Tensor):
+        plain = value if type(value) is Tensor else value.as_subclass(Tensor)
+        return plain.detach().resolve_conj().resolve_neg()
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        return torch.from_dlpack(value)
+    elif isinstance(value, list) and value and all(isinstance(v, Tensor) for v in value):
+        with suppress(RuntimeError):
+            return as_tensor(name, torch.stack(value))
+    try:
+        array = np.asarray(value)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except (ValueError, TypeError, RuntimeError) as error:
+        found = "None" if value is None else f"a {type(value).__name__}"
+        dtype = f" of dtype {value.dtype}" if isinstance(value, np.ndarray) else ""
+        raise TypeError(
+            f"{name} is {found}{dtype}, which is not an array of numbers. Pass a tensor or an "
+            "array, and give nested fields the structure that they had in the first rows."
+        ) from error
+
+
+def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` as `dtype`, unless that would change a value by more than rounding.
+
+    Values are checked on the host only, since reading them from a GPU would wait for it.
+    """
+    source = tensor.dtype
+    if source == dtype:
+        return tensor
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    if (source.is_complex and not dtype.is_complex) or (
+        whole and source.is_floating_point and dtype != torch.bool
+    ):
+        raise TypeError(
+            f"{name} has dtype {source}, but is stored as {dtype}, which would lose part of each "
+            f"value. Pass {dtype}, or give the buffer's first rows the dtype that you need."
+        )
+    result = tensor.to(dtype)
+    if whole and not _holds(dtype, source):
+        if not tensor.is_cpu and dtype != torch.bool:
+            raise TypeError(
+                f"{name} has dtype {source}, but is stored as {dtype}, and values on a GPU are "
+                f"not checked to fit. Pass {name}.to({dtype})."
+            )
+        if tensor.is_cpu:
+            given = (tensor.float() if source == torch.bfloat16 else tensor).numpy()
+            if (lost := given != result.numpy()).any():
+                fits = "0 and 1" if dtype == torch.bool else f"values that fit {dtype}"
+                raise ValueError(f"{name} holds {given[lost][0]}. Pass only {fits}.")
+    elif dtype == torch.float16 and tensor.is_cpu and np.isinf(result.numpy()).any():
+        lost = result.isinf() & tensor.isfinite()
+        if lost.any():
+            raise ValueError(
+                f"{name} holds {tensor[lost][0].item()}, which overflows {dtype}. "
+                "Store it as torch.bfloat16 or wider."
+            )
+    return result
+
+
+def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:
+    if source == torch.bool or dtype == torch.bool:
+        return source == torch.bool
+    wide, narrow = torch.iinfo(dtype), torch.iinfo(source)
+    return wide.min <= narrow.min and narrow.max <= wide.max
+
+
+def shaped(name: str, tensor: Tensor, lead: tuple[int, ...], row: tuple[int, ...] | None) -> Tensor:
+    """`tensor` as `[*lead, *row]`. A `row` of None is one number, with or without an axis."""
+    wanted = lead + (row or ())
+    if tensor.shape == wanted:
+        return tensor
+    if row is None and tensor.shape == (*lead, 1):
+        return tensor.squeeze(-1)
+    if wanted == (1,) and tensor.ndim == 0:
+        return tensor[None]
+    axes = "num_envs, steps" if len(lead) > 1 else "num_envs"
+    hint = f". If that axis is missing, pass {name}[None]" if lead[0] == 1 else ""
+    raise ValueError(
+        f"{name} has shape {list(tensor.shape)}. Pass {list(wanted)}, which begins with "
+        f"[{axes}]{hint}."
+    )
+
+
+def numbers(
+    name: str, value: Any, lead: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """One number for each row, contiguous and on `device`."""
+    tensor = cast(name, shaped(name, as_tensor(name, value), lead, None), dtype)
+    return (tensor if tensor.device == device else moved(tensor, device)).contiguous()
+
+
+def keys_of(value: Any, device: torch.device) -> Tensor:
+    """Keys as contiguous int64 `[batch]` on `device`."""
+    keys = as_tensor("keys", value)
+    if keys.dtype != torch.int64:
+        if keys.numel() and (keys.is_floating_point() or keys.dtype == torch.bool):
+            raise TypeError(f"keys has dtype {keys.dtype}. Pass the integers of batch.key.")
+        keys = keys.long()
+    if keys.ndim != 1:
+        if keys.shape[1:] not in ((), (1,)):
+            raise ValueError(f"keys has shape {list(keys.shape)}. Pass them flat, as batch.key is.")
+        keys = keys.reshape(-1)
+    return (keys if keys.device == device else moved(keys, device)).contiguous()
+
+
+def errors_of(value: Any, count: int, device: torch.device) -> Tensor:
+    """The TD errors of `count` keys, as contiguous float32 on `device`."""
+    errors = as_tensor("td_error", value)
+    if errors.shape not in ((count,), (count, 1)) and (count, errors.ndim) != (1, 0):
+        raise ValueError(
+            f"td_error has shape {list(errors.shape)}, for {count} keys. Pass [{count}] or "
+            f"[{count}, 1]: one error for each row, not reduced over the batch. For several "
+            "critics, take the mean of their magnitudes."
+        )
+    errors = cast("td_error", errors if errors.ndim == 1 else errors.reshape(-1), torch.float32)
+    return (errors if errors.device == device else moved(errors, device)).contiguous()
+
+
+def steps_in(reward: Any) -> int:
+    """How many steps the arguments of an `extend` hold, going by its reward."""
+    if len(shape := as_tensor("reward", reward).shape) < 2:
+        raise ValueError(
+            f"reward has shape {list(shape)}. Pass [num_envs, steps] to extend, with "
+            "[None] in front for a single env, or one step to add."
+        )
+    return shape[1]

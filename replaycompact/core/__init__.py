@@ -1,0 +1,1 @@
+"""What every kind of buffer does alike: taking steps, serving batches, saving, compiled calls."""

@@ -1,0 +1,325 @@
+"""`BaseBuffer`: sampling, statistics and saving, which are the same whatever a row holds."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..base import checks, devices, operators
+from ..base.versions import Self, increment_versions
+from ..checkpoint import archive, settings, stores
+from ..checkpoint.atomic import PathLike, replacing
+from ..checkpoint.settings import Choices
+from ..checkpoint.snapshot import Snapshot, from_dict, parsing, to_dict
+from ..priority import Priority
+from ..retention import Retention
+from ..store import RowStore
+from ..store.layout import Layout
+from ..store.stats import stats
+from . import collector, compiled, serving
+from .collector import Collector
+from .serving import Kind
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Intake(Protocol):
+    """What differs between kinds of buffer: how steps become rows of the store."""
+
+    store: RowStore
+
+    @property
+    def collector(self) -> Collector | None: ...
+
+    @property
+    def fixed(self) -> bool:
+        """Whether a step has settled all the fields."""
+
+    def unknown_layout(self) -> Layout:
+        """What a buffer that has never been written serves, with no rows."""
+
+    def describe(self) -> dict[str, Any]:
+        """Its settings as plain data, for a checkpoint."""
+
+
+OwnIntake = TypeVar("OwnIntake", bound=Intake)
+
+
+def intake_of(buffer: BaseBuffer[Any, OwnIntake]) -> OwnIntake:
+    """For adapters, which need more of a buffer and its store than users do."""
+    return buffer._intake
+
+
+class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
+    """A subclass makes an `Intake`, passes it to `_install`, and adds the calls that write."""
+
+    batch_type: ClassVar[type[Any]]
+    _section: ClassVar[str]  # of a checkpoint's settings, which the intake fills
+    _unfixed_fields: ClassVar[tuple[str, ...]] = ()  # that may change until the intake is `fixed`
+    _INSTALLED = frozenset({"_intake", "_store", "_sample_device", "_handle"})
+
+    def _install(self, intake: OwnIntake, sample_device: torch.device | str | None) -> None:
+        self._intake, self._store = intake, intake.store
+        self.sample_device = sample_device
+        self._handle = operators.issue_handle(self)
+
+    @classmethod
+    @abstractmethod
+    def _refuse_other_kinds(cls, snapshot: Snapshot) -> None: ...
+
+    @classmethod
+    @abstractmethod
+    def _restore_intake(cls, snapshot: Snapshot, choices: Choices) -> OwnIntake: ...
+
+    # Reading
+
+    def sample(
+        self, batch_size: int, *, beta: float | None = None, out: Kind | None = None
+    ) -> Kind:
+        """Draw rows in proportion to their mass: stratified, in random order, with replacement.
+
+        Args:
+            beta: The weights' exponent for this call, in place of `buffer.beta`.
+            out: An earlier batch of this size, to fill instead of allocating a new one.
+        """
+        store, served = self._store, self._sample_device
+        if is_dynamo_compiling():
+            known = None if store.layout is None else store.layout.served
+            return compiled.sample(
+                self._handle, self.batch_type, known, batch_size, beta, out, served
+            )
+        size = checks.integer("batch_size", batch_size, 1, 2**30)
+        with store.lock:  # or another thread could load rows of another layout meanwhile
+            layout, device, targets = store.require_rows().served, store.device, None
+            if out is not None:
+                targets = serving.targets_in(self.batch_type, out, layout, size, served)
+            if targets is not None and served == device and not layout.narrowed:
+                drawn = targets
+            else:
+                drawn = serving.empty(layout, size, device)
+            store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
+        if out is None or targets is None:
+            return serving.batch_of(self.batch_type, layout, drawn, served)
+        if drawn is targets:
+            increment_versions(targets)
+        else:
+            serving.copy_into(targets, drawn)
+        return out
+
+    def priorities(self, keys: Any) -> Tensor:
+        """Each row's last |TD error|, as float32 `[batch]`, with NaN where the row is gone."""
+        return devices.moved(self._store.errors(keys), self._sample_device)
+
+    def compact(self, keep: int) -> None:
+        """Evict now, down to the best `keep // num_envs` rows of each lane."""
+        keep = checks.integer("keep", keep, 0, self.capacity, ", the capacity")
+        self._store.evict(keep // self.num_envs)
+
+    def resize(self, capacity: int) -> None:
+        """Move to new memory, keeping all that fits, or else what the retention policy values.
+
+        The old and the new memory are both held until the move is done.
+        """
+        self._store.warn_of_graphs("resize")
+        self._store.resize(capacity)
+
+    def contents(self) -> Kind:
+        """A copy of every stored row, by env and oldest first, with unit weights."""
+        with self._store.lock:
+            for batch in self._read(None):
+                return batch
+        layout = (self._store.layout or self._intake.unknown_layout()).served
+        nothing = serving.empty(layout, 0, self.device)
+        return serving.batch_of(self.batch_type, layout, nothing, self._sample_device)
+
+    def chunks(self, size: int) -> Iterator[Kind]:
+        """`contents()`, at most `size` rows at a time. The buffer may be used in between."""
+        return self._read(checks.integer("size", size, 1))
+
+    def _read(self, size: int | None) -> Iterator[Kind]:
+        for layout, columns, key in self._store.read(size):
+            tensors = [*columns, torch.ones_like(key, dtype=torch.float32), key]
+            yield serving.batch_of(self.batch_type, layout.served, tensors, self._sample_device)
+
+    def stats(self) -> dict[str, float]:
+        """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
+        return stats(self._store)
+
+    def plot(self, *, ax: Axes | None = None) -> Axes:
+        """Draw the rows' age against their priority, on `ax` or a new figure. Needs matplotlib."""
+        from .plot import plot
+
+        return plot(self._store, ax)
+
+    # Saving
+
+    def save(self, path: PathLike) -> None:
+        """Write everything to one file. It replaces `path` only once it is whole and on disk.
+
+        Other threads' calls wait while the rows are written. Missing folders are made.
+        """
+        with replacing(path) as file, self._store.lock:
+            archive.write(file, self._capture())
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: torch.device | str | None = None,
+        sample_device: torch.device | str | None = None,
+        retention: Retention | None = None,
+        backend: str | None = None,
+    ) -> Self:
+        """The buffer that `save` wrote, which goes on exactly as that one would have.
+
+        Args:
+            device: Where to keep the rows, in place of the saved device. `sample_device` and
+                `backend` then follow it, unless you pass them too.
+            retention: A policy in place of the saved one. Your own must be passed again, since
+                the file holds no code.
+        """
+        buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
+        with archive.read(path) as snapshot:
+            cls._restore(buffer, snapshot, choices)
+        return buffer
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of everything, as plain data and CPU tensors, for `torch.save`."""
+        with self._store.lock:
+            return to_dict(self._capture())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Become the saved buffer, settings and capacity included. A failure changes nothing.
+
+        This buffer keeps its devices, its back end, and a retention policy of your own.
+        """
+        with self._store.lock:
+            self._store.warn_of_graphs("load_state_dict")
+            self._store.journal.refuse_reentry()
+            store, snapshot = self._store, from_dict(state_dict)
+            self._refuse_other_kinds(snapshot)
+            self._refuse_unlike(snapshot)
+            intake = self._restore_intake(snapshot, stores.choices_of(store))
+            saved, fixed = intake.store, intake.fixed and self._intake.fixed
+            stores.check_alike(store, saved, ignore=() if fixed else self._unfixed_fields)
+            intake.store = store
+            # The saved store's journal becomes this one's, with whatever it still owes.
+            saved.journal.finish(
+                lambda: store.become(saved), lambda: self._install(intake, self._sample_device)
+            )
+
+    def _refuse_unlike(self, snapshot: Snapshot) -> None:
+        """Refuse a state dict of this kind of buffer that this one could not go on from."""
+
+    def _capture(self) -> Snapshot:
+        """Hold the store's lock from now until the snapshot has been read."""
+        store, snapshot = self._store, stores.capture(self._store)
+        served = None if self._sample_device == store.device else str(self._sample_device)
+        snapshot.settings[self._section] = self._intake.describe() | {"sample_device": served}
+        if self._intake.collector is not None:
+            collector.capture(snapshot, store, self._intake.collector)
+        return snapshot
+
+    def _restore(self, snapshot: Snapshot, choices: Choices) -> None:
+        self._refuse_other_kinds(snapshot)
+        with parsing(snapshot.origin):
+            saved = snapshot.settings[self._section]["sample_device"]
+        served = settings.served_on(snapshot.origin, choices, saved)
+        self._install(self._restore_intake(snapshot, choices), served)
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        served = None if self._sample_device == self._store.device else self._sample_device
+        held = {
+            "state": BaseBuffer.state_dict(self),
+            "retention": self._store.retention,
+            "backend": settings.chosen_backend(self._store.backend, self._store.device),
+            # Tensors stand for the devices, so that torch.load's map_location moves the buffer.
+            "device": torch.empty(0, device=self._store.device),
+            "sample_device": None if served is None else torch.empty(0, device=served),
+        }
+        return held, self._attached()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        held, attached = state
+        snapshot, device = from_dict(held["state"]), held["device"].device
+        moved = torch.device(snapshot.settings["store"]["device"]).type != device.type
+        served = None if held["sample_device"] is None else held["sample_device"].device
+        choices = Choices(device, served, None if moved else held["backend"], held["retention"])
+        self._restore(snapshot, choices)
+        vars(self).update(attached)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # Straight from store to store, where the pickling protocol would make two more copies.
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        with self._store.lock:
+            policy = copy.deepcopy(self._store.retention, memo)
+            choices = Choices(self._store.device, self._sample_device, self._store.backend, policy)
+            type(self)._restore(twin, self._capture(), choices)
+        vars(twin).update(copy.deepcopy(self._attached(), memo))
+        return twin
+
+    def _attached(self) -> dict[str, Any]:
+        """The attributes that a subclass or a user has added."""
+        return {name: value for name, value in vars(self).items() if name not in self._INSTALLED}
+
+    # Settings
+
+    @property
+    def nbytes(self) -> int:
+        """All the memory held, unfinished rows included. Rows count from the first `add`."""
+        held = self._intake.collector.arrays().values() if self._intake.collector else ()
+        return self._store.nbytes + sum(array.nbytes for array in held)
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    @property
+    def beta(self) -> float:
+        """The importance weights' exponent. Assign to it to anneal. It stays 0 for unit weights."""
+        return self._store.beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._store.set_beta(value)
+
+    @property
+    def sample_device(self) -> torch.device:
+        """Where batches are served. Assign None for the store's own device."""
+        return self._sample_device
+
+    @sample_device.setter
+    def sample_device(self, value: torch.device | str | None) -> None:
+        chosen = self.device if value is None else value
+        self._sample_device = devices.resolve("sample_device", chosen)
+
+    @property
+    def capacity(self) -> int:
+        return self._store.state.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return self._store.envs
+
+    @property
+    def device(self) -> torch.device:
+        return self._store.device
+
+    @property
+    def backend(self) -> str:
+        return self._store.backend
+
+    @property
+    def priority(self) -> Priority:
+        return self._store.priority
+
+    @property
+    def retention(self) -> Retention:
+        return self._store.retention

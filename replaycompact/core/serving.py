@@ -1,0 +1,72 @@
+"""The way from stored columns to a batch, whether a `Batch` or a `SequenceBatch`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..base import nest
+from ..base.devices import may_not_wait, moved
+from ..store.layout import Field, Layout
+
+Kind = TypeVar("Kind")
+
+
+def empty(layout: Layout, size: int, device: torch.device) -> list[Tensor]:
+    """Room for stored columns, a weight and a key."""
+    return [*layout.empty(size, device), *(c.empty(size, device) for c in _ADDED)]
+
+
+def empty_served(layout: Layout, size: int, device: torch.device) -> list[Tensor]:
+    """`empty`, in the dtypes that the columns are served in."""
+    return [c.empty(size, device, c.dtype) for c in layout.columns + _ADDED]
+
+
+def batch_of(
+    kind: Callable[..., Kind], layout: Layout, tensors: Sequence[Tensor], device: torch.device
+) -> Kind:
+    """Stored columns, a weight and a key as a batch on `device`, in the dtypes they came in."""
+    *columns, weight, key = tensors
+    if key.device != device:
+        *columns, weight, key = (moved(tensor, device) for tensor in tensors)
+    if layout.narrowed:
+        columns = [t.to(column.dtype) for t, column in zip(columns, layout.columns, strict=True)]
+    return kind(**layout.nested(columns, key.shape), weight=weight, key=key)
+
+
+def targets_in(
+    kind: type[Any], out: Any, layout: Layout, size: int, device: torch.device
+) -> list[Tensor]:
+    """The columns of `out`, then its weight and key, once they are known to be safe to fill."""
+    remedy = f"Pass a {kind.__name__} that sample({size}) returned."
+    if not isinstance(out, kind):
+        raise TypeError(f"out is a {type(out).__name__}. {remedy}")
+    tensors = []
+    for name, (spec, _) in layout.fields.items():
+        tensors += nest.flatten(spec, f"out.{name}", getattr(out, name))
+    tensors += (out.weight, out.key)
+    for tensor, (name, dtype, _, shape, _) in zip(tensors, layout.columns + _ADDED, strict=True):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"out.{name} is a {type(tensor).__name__}. {remedy}")
+        if tensor.shape != (size, *shape) or tensor.dtype != dtype or tensor.device != device:
+            raise ValueError(
+                f"out.{name} is {tensor.dtype} {list(tensor.shape)} on '{tensor.device}', not "
+                f"{dtype} {[size, *shape]} on '{device}'. {remedy}"
+            )
+        if tensor.requires_grad or not tensor.is_contiguous():
+            raise ValueError(f"out.{name} is strided or requires grad. {remedy}")
+    if len({tensor.data_ptr() for tensor in tensors}) < len(tensors):
+        raise ValueError(f"out has two fields in the same memory. {remedy}")
+    return tensors
+
+
+_ADDED = [*Field.scalar("weight", torch.float32)[1], *Field.scalar("key", torch.int64)[1]]
+
+
+def copy_into(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """Fill what `targets_in` gave from stored columns, a weight and a key."""
+    for target, tensor in zip(targets, tensors, strict=True):
+        target.copy_(tensor, non_blocking=may_not_wait(tensor, target.device))

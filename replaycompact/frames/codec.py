@@ -1,0 +1,224 @@
+"""`FrameCodec`: stacks into cells of a pool and back, and when to make room in that pool."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NoReturn, cast
+
+import torch
+from torch import Tensor
+
+from ..kernels import load_feature
+from ..kernels.state import State, Write
+from ..store import RowStore
+from ..store.layout import Layout
+from .cells import Users, free_all_but, in_use, move_frames, rows_that_fit
+from .gauge import Gauge
+from .layout import SharedLayout
+from .options import SharedFrames
+from .pool import FrameKernels, Pool, frame_bytes
+from .served import PolicyLayout
+
+# The share of a ring's pool that a sweep must free, so that sweeps stay rare.
+_RING_HEADROOM = 1 / 32
+# A pool that is full while its lane is emptier than this holds stacks that do not overlap.
+_POOR_FILL = 0.6
+# The pool has a margin over one frame a row. This share of it goes to the frames that each run of
+# kept rows needs at its start, and the rest to the episodes' first frames.
+_MARGIN_FOR_RUNS = 0.75
+_LEAST_MARGIN = 0.05
+_LEAST_RUNS = 8  # in a lane, so that a policy has something to choose from
+
+
+class FrameCodec:
+    """A `Codec`. In a stored row, each shared array is the cell numbers of its frames."""
+
+    package = __name__.rpartition(".")[0]
+    # These two come with the first layout.
+    pool: Pool
+    _kernels: FrameKernels
+
+    def __init__(self, frames: SharedFrames, n_step: int) -> None:
+        if not isinstance(frames, SharedFrames):
+            raise TypeError(f"frames is {frames!r}. Pass rc.SharedFrames(stack=4, dim=0), or None.")
+        self.frames, self._n_step = frames, n_step
+        self.evictions = 0  # of rows, for want of room in the pool
+        self._waiting: Sequence[Tensor] = ()
+        self._most = 2 * frames.stack  # cells that one step can take
+        # Cells beyond the rows' own: for the last step, the next, and those that wait.
+        self._spare = 2 * self._most + (n_step + 1) * frames.stack * (n_step > 1)
+        self._gauge = Gauge(self._most)
+        self._warned_of_overlap = False
+        self._drawn: tuple[Tensor, Sequence[Tensor]] | None = None  # the last batch's cells
+
+    @property
+    def nbytes(self) -> int:
+        return self.pool.nbytes if hasattr(self, "pool") else 0
+
+    def stored_layout(self, served: Layout) -> SharedLayout:
+        return SharedLayout(served, self.frames)
+
+    def define(self, store: RowStore, layout: Layout) -> None:
+        assert isinstance(layout, SharedLayout)
+        self._kernels = cast(FrameKernels, load_feature(self.package, store.backend))
+        if store.layout is None:  # a second layout only adds extras
+            self.pool = self._new_pool(store, store.state, layout)
+
+    def _cells(self, slots: int) -> int:
+        return math.ceil(round(self.frames.frames_per_row * slots, 6)) + self._spare
+
+    def _new_pool(self, store: RowStore, state: State, layout: SharedLayout) -> Pool:
+        cells, parts = self._cells(state.slots), [shared.part for shared in layout.shared]
+        each = math.ceil(cells * (frame_bytes(parts) + 4) / state.slots)
+        store.allocator.require(state.capacity, layout.row_bytes + each, state.device)
+        if state.envs * cells >= 2**31:
+            raise ValueError(
+                f"capacity is {state.capacity:,}, which makes a pool of {state.envs * cells:,} "
+                "frames. Pass a capacity and a frames_per_row that keep it under 2**31."
+            )
+        frames = store.allocator.allocate(
+            (1 + state.envs * cells) * frame_bytes(parts), state.device
+        )
+        pool = Pool(state.envs, cells, self.frames.stack, parts, frames)
+        free_all_but(pool, torch.zeros_like(pool.free, dtype=torch.bool))
+        return pool
+
+    def pin(self, columns: Sequence[Tensor]) -> None:
+        self._waiting = columns
+
+    def users(self, store: RowStore, state: State | None = None) -> Users:
+        layout, pinned = _layout(store), [self.pool.latest]
+        if self._waiting:
+            columns = [i for shared in layout.shared for i in shared.columns]
+            pinned += [self._waiting[i].view(torch.int32) for i in columns]
+        return Users(state or store.state, layout, pinned)
+
+    def encode(self, store: RowStore, step: Write) -> Write:
+        store.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
+        store.recover()
+        if not self._gauge.has_room():
+            self._find_room(store, step.order)
+        self._gauge.book(self.pool.room)
+        sources, stacks = list(step.sources), []
+        for shared in _layout(store).shared:
+            obs, after = shared.columns
+            stacks.append((shared.stacks(sources[obs]), shared.stacks(sources[after])))
+            sources[obs], sources[after] = self.pool.sides
+        self._kernels.share(self.pool, stacks, step.order)
+        return Write(sources, *step[1:])
+
+    def decode(
+        self,
+        store: RowStore,
+        columns: Sequence[Tensor],
+        gather: Callable[[Sequence[Tensor]], None],
+        *,
+        often: bool,
+    ) -> None:
+        shape, shared = (2, columns[0].shape[0], self.frames.stack), _layout(store).shared
+        if not often:
+            cells = torch.empty(shape, dtype=torch.int32, device=store.device)
+            sides: Sequence[Tensor] = cells.unbind()
+        elif self._drawn is not None and self._drawn[0].shape == shape:
+            cells, sides = self._drawn
+        else:
+            with torch.inference_mode(False):
+                flat = store.state.scratch("cells", math.prod(shape), torch.int32)
+                cells = flat[: math.prod(shape)].view(shape)
+                self._drawn = cells, (sides := cells.unbind())
+        stored = list(columns)
+        for (obs, after), _, _ in shared:
+            stored[obs], stored[after] = sides
+        gather(stored)
+        for (obs, after), part, _ in shared:
+            self._kernels.assemble(self.pool, part, cells, (columns[obs], columns[after]))
+
+    def _find_room(self, store: RowStore, mask: Tensor | None) -> None:
+        """Read the true room, and free more if a lane of this step may run out. A GPU waits."""
+        pool = self.pool
+        self._gauge.reset(int(pool.room.min()))
+        if self._gauge.has_room():
+            return
+        if mask is not None and not (mask & (pool.room < self._most)).any():
+            return
+        share = _RING_HEADROOM if store.state.ring else (1 - store.retention.fraction) / 2
+        wanted = self._most + int(share * (pool.cells - self._spare))
+        with store.stopwatch.running():
+            used = in_use(pool, users := self.users(store))
+            if int((counts := used.sum(1)).max()) > pool.cells - wanted:
+                self._warn_of_overlap(store.state, counts)
+                self.evictions += store.trim(
+                    partial(rows_that_fit, pool, users, pool.cells - wanted)
+                )
+                used = in_use(pool, users)
+            free_all_but(pool, used)
+        self._gauge.reset(wanted)
+
+    def _warn_of_overlap(self, state: State, counts: Tensor) -> None:
+        lane = counts.argmax()
+        frames, rows = int(counts[lane]), int(state.lengths[lane])
+        if 0 < rows < _POOR_FILL * state.slots and not self._warned_of_overlap:
+            self._warned_of_overlap = True
+            warnings.warn(
+                f"A lane's {frames:,} frames are taken by only {rows:,} rows of its "
+                f"{state.slots:,}, so rows are being evicted early. Observations overlap less "
+                f"than {self.frames} expects: check stack, dim and keys, add each env's steps in "
+                "order, or raise frames_per_row.",
+                RuntimeWarning,
+                stacklevel=7,
+            )
+
+    def policy_layout(self, store: RowStore) -> Layout:
+        return PolicyLayout(_layout(store), self._kernels, self.pool)
+
+    def run_length(self, store: RowStore) -> int:
+        """The shortest runs whose frames fit the pool, even if no two kept runs are neighbours."""
+        frames, policy = self.frames, store.retention
+        if frames.frames_per_row >= 2 * frames.stack:
+            return 1
+        extra = (frames.stack + self._n_step - 1) * (policy.fraction - policy.recent)
+        margin = max(frames.frames_per_row - 1, _LEAST_MARGIN) * _MARGIN_FOR_RUNS
+        return max(1, min(math.ceil(extra / margin), store.state.slots // _LEAST_RUNS))
+
+    def sweep(self, store: RowStore) -> None:
+        self._gauge.reset(0)
+        free_all_but(self.pool, in_use(self.pool, self.users(store)))
+
+    def resize(self, store: RowStore, new: State) -> tuple[Callable[[], None], int]:
+        pool, users = self._new_pool(store, new, _layout(store)), self.users(store, new)
+        lost = store.trim(partial(rows_that_fit, self.pool, users, pool.cells - self._most), new)
+        pinned, evictions = move_frames(self.pool, pool, users), self.evictions + lost
+
+        def switch() -> None:
+            for cells, renumbered in pinned:
+                cells.copy_(renumbered)
+            self._gauge.reset(0)
+            self.pool, self.evictions, self._drawn = pool, evictions, None
+
+        return switch, lost
+
+    def refuse_reserve(self) -> NoReturn:
+        raise RuntimeError(
+            "reserve is for adding inside a CUDA graph, which a buffer with shared frames cannot "
+            f"do: a step takes from 0 to {self._most} frames, so booking the most would evict "
+            "rows for nothing. Add outside the graph, and capture sample and update_priorities."
+        )
+
+    def stats(self, store: RowStore) -> dict[str, float]:
+        used = int(in_use(self.pool, self.users(store)).sum()) if store.layout else 0
+        capacity = store.envs * self._cells(store.state.slots)
+        return {
+            "frames": used,
+            "frame_capacity": capacity,
+            "frame_fill": used / capacity,
+            "frame_evictions": self.evictions,
+            "run_length": 1 if store.state.ring else self.run_length(store),
+        }
+
+
+def _layout(store: RowStore) -> SharedLayout:
+    assert isinstance(store.layout, SharedLayout)
+    return store.layout

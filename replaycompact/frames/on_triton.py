@@ -1,0 +1,233 @@
+"""Stacks into the pool of frames, in three launches, and out again in one."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..kernels.on_triton.launch import Kernel, cdiv, power_of_two
+from ..kernels.on_triton.rows import ROWS, copy_rows, stripes_for, unsigned
+from . import pool as shared
+from .on_torch import planar
+from .pool import Part, Pool, Stacks
+
+_GUESSES = tl.constexpr(shared.GUESSES)
+_TILE = tl.constexpr(64)  # words of each frame that are compared at a time
+_BLOCK = tl.constexpr(1024)  # words of an interleaved stack that a program fills at a time
+
+
+def share(pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) -> None:
+    envs, stack, device = pool.envs, pool.stack, pool.device
+    count = envs * 2 * stack
+    if pool.prepared is None:
+        # `_assign` clears the flags. Any that an interrupt leaves set only cost a frame.
+        differs = pool.workspace.take("differs", count * shared.GUESSES, torch.int32, device)
+        pool.prepared = differs.zero_(), pool.workspace.take("fresh", count, torch.int32, device)
+    differs, fresh = pool.prepared
+
+    places, copies = [], []
+    for part, pair in zip(pool.parts, sources, strict=True):
+        tensors = [s.tensor if s.run == part.size else planar(pool, part, s) for s in pair]
+        copies.append(tensors)  # until the last launch that reads them
+        place = [n for t in tensors for n in (t.data_ptr(), t.stride(0) * t.itemsize)]
+        align = math.gcd(16, part.offset, part.size, pool.frame_bytes, *place)
+        frames = pool.frames.data_ptr() + part.offset
+        places.append((frames, *place, envs, stack, pool.frame_bytes, part.size, align, ROWS))
+
+    tiles = cdiv(count * shared.GUESSES, ROWS)
+    for part, arguments in zip(pool.parts, places, strict=True):
+        grid = tiles, stripes_for(tiles, part.size)
+        _compare(grid, device, pool.latest, pool.guesses, differs, *arguments)
+    known = power_of_two(1 + 3 * stack)
+    lanes = max(1, 512 // known)
+    arrays = pool.latest, pool.guesses, differs, fresh, pool.free, pool.room, mask
+    _assign((cdiv(envs, lanes),), device, *arrays, envs, pool.cells, stack, known, lanes)
+    tiles = cdiv(count, ROWS)
+    for part, arguments in zip(pool.parts, places, strict=True):
+        _keep((tiles, stripes_for(tiles, part.size)), device, fresh, *arguments)
+
+
+def assemble(pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:
+    sides, count, stack = cells.shape
+    places = outs[0].data_ptr(), outs[-1].data_ptr()
+    align = math.gcd(16, part.offset, part.run, pool.frame_bytes, *places)
+    frames = pool.frames.data_ptr() + part.offset
+    arguments = cells, frames, *places, count, sides, stack, pool.frame_bytes, part.size, align
+    if part.run == part.size:
+        tiles = cdiv(sides * count * stack, ROWS)
+        _stack((tiles, stripes_for(tiles, part.size)), pool.device, *arguments, ROWS)
+    else:
+        words = stack * part.size // min(align, 4)
+        stripes = max(1, min(cdiv(words, _BLOCK.value), 2048 // (sides * count)))
+        _weave((sides * count, stripes), pool.device, *arguments, part.run)
+
+
+@triton.jit
+def _incoming(
+    obs: tl.tensor, after: tl.tensor, i: tl.tensor, STACK: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """The address of frame `i` of a step, whose two stacks lie at these addresses."""
+    return tl.where(i < STACK, obs + i * SIZE, after + (i - STACK) * SIZE)
+
+
+@Kernel
+def _compare(
+    latest: tl.tensor,
+    guesses: tl.tensor,
+    differs: tl.tensor,
+    frames: tl.int64,
+    obs: tl.int64,
+    obs_stride: tl.int64,
+    after: tl.int64,
+    after_stride: tl.int64,
+    envs: tl.int64,
+    STACK: tl.constexpr,
+    PITCH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    env, pair = number // (2 * STACK * _GUESSES), number % (2 * STACK * _GUESSES)
+    live, guess = env < envs, tl.load(guesses + pair).to(tl.int64)
+    stored = guess <= STACK
+    cell = tl.load(latest + (2 * env + 1) * STACK + guess - 1, live & stored & (guess > 0), other=0)
+    before, later = obs + env * obs_stride, after + env * after_stride
+    new = _incoming(before, later, pair // _GUESSES, STACK, SIZE)
+    old = _incoming(before, later, guess - 1 - STACK, STACK, SIZE)
+    old = tl.where(stored, frames + cell.to(tl.int64) * PITCH, old)
+
+    UNIT: tl.constexpr = 4 if ALIGN >= 4 else ALIGN
+    WORD: tl.constexpr = unsigned(UNIT)
+    a = tl.multiple_of(new.to(tl.pointer_type(WORD)), ALIGN)[:, None]
+    b = tl.multiple_of(old.to(tl.pointer_type(WORD)), ALIGN)[:, None]
+    unlike = tl.zeros((ROWS, _TILE), tl.int32)
+    start = tl.program_id(1).to(tl.int64) * _TILE
+    while start < SIZE // UNIT:
+        word = tl.multiple_of(start + tl.arange(0, _TILE), _TILE)[None, :]
+        inside = live[:, None] & (word < SIZE // UNIT)
+        found = tl.load(a + word, inside, other=0) != tl.load(b + word, inside, other=0)
+        unlike |= found.to(tl.int32)
+        start += tl.num_programs(1).to(tl.int64) * _TILE
+    flag = tl.max(unlike, 1)
+    tl.atomic_max(differs + number, flag, flag > 0, sem="relaxed")
+
+
+@Kernel
+def _assign(
+    latest: tl.tensor,
+    guesses: tl.tensor,
+    differs: tl.tensor,
+    fresh: tl.tensor,
+    free: tl.tensor,
+    rooms: tl.tensor,
+    mask: tl.tensor,
+    envs: tl.int64,
+    lane_cells: tl.int64,
+    STACK: tl.constexpr,
+    KNOWN: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    env = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    real = env < envs
+    active = real
+    if mask is not None:
+        active &= tl.load(mask + env, real, other=0) != 0
+    room = tl.load(rooms + env, real, other=0)
+    known, guess = tl.arange(0, KNOWN)[None, :], tl.arange(0, _GUESSES)[None, :]
+    own = env[:, None] * 2 * STACK + known - 1
+    cells = tl.load(latest + own + STACK, real[:, None] & (known > 0) & (known <= STACK), other=0)
+    for i in range(2 * STACK):
+        frame = env * 2 * STACK + i
+        flags = differs + frame[:, None] * _GUESSES + guess
+        choice = tl.min(tl.where(tl.load(flags, real[:, None], other=0) == 0, guess, _GUESSES), 1)
+        tl.debug_barrier()
+        tl.store(flags, 0, real[:, None])
+        new = active & (choice == _GUESSES)
+        room -= new.to(tl.int32)
+        taken = tl.load(free + env * lane_cells + room, new, other=0)
+        tl.store(fresh + frame, taken, real)
+        seen = tl.load(guesses + i * _GUESSES + choice % _GUESSES)
+        cell = tl.where(new, taken, tl.sum(tl.where(known == seen[:, None], cells, 0), 1))
+        cells = tl.where(known == 1 + STACK + i, cell[:, None], cells)
+    tl.debug_barrier()
+    tl.store(latest + own - STACK, cells, active[:, None] & (known > STACK) & (known <= 3 * STACK))
+    tl.store(rooms + env, room, real)
+
+
+@Kernel
+def _keep(
+    fresh: tl.tensor,
+    frames: tl.int64,
+    obs: tl.int64,
+    obs_stride: tl.int64,
+    after: tl.int64,
+    after_stride: tl.int64,
+    envs: tl.int64,
+    STACK: tl.constexpr,
+    PITCH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    env, i = number // (2 * STACK), number % (2 * STACK)
+    cell = tl.load(fresh + number, env < envs, other=0).to(tl.int64)
+    source = _incoming(obs + env * obs_stride, after + env * after_stride, i, STACK, SIZE)
+    copy_rows(frames + cell * PITCH, source, cell > 0, SIZE, ALIGN)
+
+
+@Kernel
+def _stack(
+    cells: tl.tensor,
+    frames: tl.int64,
+    obs: tl.int64,
+    after: tl.int64,
+    count: tl.int64,
+    SIDES: tl.constexpr,
+    STACK: tl.constexpr,
+    PITCH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    # A tile holds both stacks of a row, so the frames that they share come from the cache.
+    number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, i = number // (SIDES * STACK), number % (SIDES * STACK)
+    live = row < count
+    cell = tl.load(cells + (i // STACK * count + row) * STACK + i % STACK, live, other=0)
+    to = _incoming(obs + row * STACK * SIZE, after + row * STACK * SIZE, i, STACK, SIZE)
+    copy_rows(to, frames + cell.to(tl.int64) * PITCH, live, SIZE, ALIGN)
+
+
+@Kernel
+def _weave(
+    cells: tl.tensor,
+    frames: tl.int64,
+    obs: tl.int64,
+    after: tl.int64,
+    count: tl.int64,
+    SIDES: tl.constexpr,
+    STACK: tl.constexpr,
+    PITCH: tl.constexpr,
+    SIZE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    UNIT: tl.constexpr = 4 if ALIGN >= 4 else ALIGN
+    WORD: tl.constexpr = unsigned(UNIT)
+    number = tl.program_id(0).to(tl.int64)
+    row, side = number // SIDES, number % SIDES
+    to = tl.where(side == 0, obs, after) + row * STACK * SIZE
+    start = tl.program_id(1).to(tl.int64) * _BLOCK
+    while start < STACK * SIZE // UNIT:
+        byte = (start + tl.arange(0, _BLOCK)) * UNIT
+        inside, run = byte < STACK * SIZE, byte // RUN
+        cell = tl.load(cells + (side * count + row) * STACK + run % STACK).to(tl.int64)
+        source = frames + cell * PITCH + run // STACK * RUN + byte % RUN
+        word = tl.load(source.to(tl.pointer_type(WORD)), inside)
+        tl.store((to + byte).to(tl.pointer_type(WORD)), word, inside)
+        start += tl.num_programs(1).to(tl.int64) * _BLOCK

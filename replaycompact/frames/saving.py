@@ -1,0 +1,102 @@
+"""What a buffer with shared frames adds to a checkpoint: its options, and the frames in use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import live, settings
+from ..checkpoint.snapshot import FRAMES_VERSION, Array, Snapshot, parsing, whole
+from ..store import RowStore
+from .cells import Users, chunks, free_all_but, in_use
+from .codec import FrameCodec
+from .layout import SharedLayout
+from .options import SharedFrames
+from .pool import Pool
+
+
+def capture(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None:
+    layout = store.layout and settings.describe_layout(store.layout.served)
+    snapshot.version = max(snapshot.version, FRAMES_VERSION)
+    snapshot.settings["frames"] = {
+        "options": dataclasses.asdict(codec.frames),
+        "layout": layout,
+        "evictions": codec.evictions,
+    }
+    if store.layout is None:
+        return
+    pool = codec.pool
+    used = in_use(pool, codec.users(store))
+
+    def parts() -> Iterator[Tensor]:
+        stage = None
+        for cells in chunks(pool, used):
+            if stage is None or len(stage) < len(cells):
+                stage = pool.frames.new_empty(len(cells), pool.frame_bytes)
+            yield torch.index_select(pool.frames, 0, cells, out=stage[: len(cells)]).view(-1)
+
+    snapshot.arrays |= {
+        "frames.latest": Array.of(pool.latest),
+        "frames.room": Array.of(pool.room),
+        "frames": Array(torch.uint8, (int(used.sum()), pool.frame_bytes), parts()),
+    }
+
+
+def saved_codec(snapshot: Snapshot, n_step: int) -> tuple[FrameCodec, SharedLayout | None]:
+    """A codec and the rows' layout. `restore_pool` must follow before the store is used."""
+    with parsing(snapshot.origin):
+        saved = snapshot.settings["frames"]
+        options, evictions = SharedFrames(**saved["options"]), saved["evictions"]
+        evictions, layout = whole("frame_evictions", evictions, 0), None
+        if saved["layout"] is not None:
+            layout = SharedLayout(settings.layout_from(saved["layout"]), options)
+        rows = snapshot.settings["store"]["layout"]
+        if (rows and [*settings.layout_from(rows).fields.items()]) != (
+            layout and [*layout.fields.items()]
+        ):
+            raise ValueError("its rows' layout does not match that of its frames")
+    codec = FrameCodec(options, n_step)
+    codec.evictions = evictions
+    return codec, layout
+
+
+def restore_pool(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None:
+    """Call it once the steps that wait for their return are back, since they hold cells too."""
+    if store.layout is None:
+        return
+    pool = codec.pool
+    snapshot.fill("frames.latest", pool.latest)
+    _audit(snapshot, pool, codec.users(store))
+    used = in_use(pool, codec.users(store))
+    stream = snapshot.stream("frames", torch.uint8, (int(used.sum()), pool.frame_bytes))
+    for cells in chunks(pool, used):
+        pool.frames.index_copy_(
+            0, cells, stream.fill(pool.frames.new_empty(len(cells), pool.frame_bytes))
+        )
+    free_all_but(pool, used)
+    # Cells that awaited a sweep go on waiting, so that the next one comes when it would have.
+    room = snapshot.fill("frames.room", torch.empty_like(pool.room))
+    snapshot.require((room >= 0) & (room <= pool.room), "a lane has more free cells than there are")
+    pool.room.copy_(room)
+
+
+def _audit(snapshot: Snapshot, pool: Pool, users: Users) -> None:
+    state, layout, pinned = users
+    every = torch.arange(pool.envs, device=pool.device)
+
+    def require_own(cells: Tensor, env: Tensor) -> None:
+        """`cells` is `[..., envs, some]`."""
+        lowest = env[:, None] * pool.cells + 1
+        own = (cells == 0) | ((cells >= lowest) & (cells < lowest + pool.cells))
+        snapshot.require(own, "a frame's cell is not of its lane")
+
+    for cells in pinned:
+        require_own(cells.reshape(pool.envs, -1), every)
+    sides = [side for shared in layout.shared for side in layout.cells(state, shared)]
+    for block in live.blocks(state):
+        env = every if isinstance(block, slice) else block % pool.envs
+        for side in sides:
+            require_own(side[block].reshape(-1, len(env), side.shape[1]), env)

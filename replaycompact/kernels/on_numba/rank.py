@@ -1,0 +1,99 @@
+"""The store's work before and after a compaction."""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
+from .bundles import ROWS
+from .chance import random_word
+from .header import header, unpack
+from .machine import at, on_stack, prefetch, words
+from .threads import parallel
+from .tree import FAN, recompute
+from .update import bucket_of
+
+_TILE = 16
+_BLOCK = 128
+
+
+def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+    mode, given = (BY_GIVEN, by.data_ptr()) if isinstance(by, Tensor) else (by, 0)
+    _rank(state.slots, 20 * state.capacity, [header(state), mode, given, recent, ranks.data_ptr()])
+
+
+def rebuild_index_and_tree(state: State) -> None:
+    h, nodes = header(state), -(-state.capacity // FAN)
+    _clear(nodes, 20 * state.capacity, [h])
+    if not state.ring:
+        _index.run(h)
+    _close.run(h, nodes)
+
+
+@parallel(ROWS)
+def _rank(first: int, last: int, job: int) -> None:
+    h, by, given, recent, ranks = words(job, 5)
+    s = unpack(h)
+    # Rows are time-major and ranks are by lane, so this is a transpose, done in tiles.
+    for start in range(first, last, _TILE):
+        for env in range(s.envs):
+            newest = s.counts[env] - 1
+            for slot in range(start, min(start + _TILE, last)):
+                position, cell = slot * s.envs + env, env * s.slots + slot
+                key = at(s.keys, np.int64)[position]
+                age = newest - np.int64(np.uint64(key) // np.uint64(s.envs))
+                if by == BY_ERROR:
+                    score = at(s.errors, np.int32)[position] & MAGNITUDE
+                elif by == BY_RANDOM:
+                    score = np.int64(random_word(s.counters[SALT], key) >> np.uint64(32)) - 2**31
+                else:
+                    score = at(given, np.int32)[cell]
+                score = MAGNITUDE if age < recent else score
+                at(ranks, np.int64)[cell] = score << 32 | max(2**32 - 1 - age, 0)
+
+
+@parallel(ROWS)
+def _clear(first: int, last: int, job: int) -> None:
+    """Empty the dead rows under these lowest nodes, and as much of the index, and sum them."""
+    s = unpack(at(job, np.int64)[0])
+    keys, stop = at(s.keys, np.int64), min(FAN * last, s.capacity)
+    if not s.ring:
+        for bucket in range(FAN * first, stop):
+            at(s.table, np.int32)[bucket] = -1
+    slot, env = divmod(FAN * first, s.envs)
+    for node in range(first, last):
+        for position in range(FAN * node, min(FAN * node + FAN, stop)):
+            length = s.lengths[env]
+            if keys[position] < (s.counts[env] - length) * s.envs if s.ring else slot >= length:
+                keys[position] = EMPTY
+                at(s.errors, np.int32)[position] = EMPTY
+                at(s.masses, np.float32)[position] = 0
+            slot, env = (slot, env + 1) if env + 1 < s.envs else (slot + 1, 0)
+        recompute(s, 0, node)
+
+
+@ROWS.kernel
+def _index(h: int) -> None:
+    s = unpack(h)
+    keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
+    heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
+    for start in range(0, s.capacity, _BLOCK):
+        count = min(_BLOCK, s.capacity - start)
+        for i in range(count):
+            buckets[i] = -1 if keys[start + i] < 0 else bucket_of(s, keys[start + i])
+            prefetch(s.table + 4 * buckets[i])
+        for i in range(count):
+            if buckets[i] >= 0:
+                links[start + i], heads[buckets[i]] = heads[buckets[i]], start + i
+
+
+@ROWS.kernel
+def _close(h: int, nodes: int) -> None:
+    s = unpack(h)
+    for env in range(s.envs):
+        s.settled[env] = s.counts[env]
+    for level in range(1, s.depth):
+        nodes = (nodes + FAN - 1) // FAN
+        for node in range(nodes):
+            recompute(s, level, node)

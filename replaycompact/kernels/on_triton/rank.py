@@ -1,0 +1,85 @@
+"""The store's work before and after a compaction."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..state import BY_GIVEN, State
+from .chance import random_word
+from .constants import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT
+from .header import Store, header
+from .launch import Kernel, cdiv, decode_unspecialized
+from .tree import enqueue, refresh
+from .update import bucket_of
+
+_BLOCK = tl.constexpr(1024)
+
+
+def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+    mode, given = (BY_GIVEN, by) if isinstance(by, Tensor) else (by, None)
+    lanes = 32 if state.envs >= 32 else 1
+    grid = (cdiv(state.envs, lanes) * cdiv(state.slots, _BLOCK.value // lanes),)
+    _rank(grid, state.device, header(state), given, recent, ranks, mode, lanes)
+
+
+def rebuild_index_and_tree(state: State) -> None:
+    state.index.view(torch.int32)[: state.capacity].fill_(-1)
+    grid = (cdiv(state.capacity, _BLOCK.value),)
+    _settle(grid, state.device, header(state), state.index.data_ptr(), state.ring, state.fans)
+    state.settled.copy_(state.counts)
+    refresh(state, updated=state.capacity)
+
+
+@Kernel
+def _rank(
+    s: Store,
+    given: tl.tensor,
+    recent: tl.int64,
+    ranks: tl.tensor,
+    BY: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    # Rows are time-major and ranks are by lane, so this is a transpose, done in tiles.
+    envs, slots, tile = (
+        decode_unspecialized(s.envs),
+        decode_unspecialized(s.slots),
+        tl.program_id(0).to(tl.int64),
+    )
+    across = tl.cdiv(envs, LANES)
+    env = (tile % across * LANES + tl.arange(0, LANES))[None, :]
+    slot = (tile // across * (_BLOCK // LANES) + tl.arange(0, _BLOCK // LANES))[:, None]
+    real, position, cell = (env < envs) & (slot < slots), slot * envs + env, env * slots + slot
+    key = tl.load(s.keys + position, real, other=0)
+    age = tl.load(s.counts + env, env < envs, other=0) - 1 - key // envs
+    if BY == BY_ERROR:
+        score = (tl.load(s.errors + position, real, other=0) & MAGNITUDE).to(tl.int64)
+    elif BY == BY_RANDOM:
+        score = (random_word(tl.load(s.counters + SALT), key) >> 32).to(tl.int64) - 2**31
+    else:
+        score = tl.load(given + cell, real, other=0).to(tl.int64)
+    score = tl.where(age < recent, MAGNITUDE, score)
+    tl.store(ranks + cell, score << 32 | tl.maximum(2**32 - 1 - age, 0), real)
+
+
+@Kernel
+def _settle(s: Store, heads: tl.int64, RING: tl.constexpr, FANS: tl.constexpr) -> None:
+    envs = decode_unspecialized(s.envs)
+    capacity = envs * decode_unspecialized(s.slots)
+    position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    real, env = position < capacity, position % envs
+    key, length = tl.load(s.keys + position, real, other=EMPTY), tl.load(s.lengths + env)
+    if RING:
+        live = key >= (tl.load(s.counts + env) - length) * envs
+    else:
+        live = real & (position // envs < length)
+        # The order of a chain depends on timing, but what a search of it finds does not.
+        # The heads come as an address: through a tensor, ROCm fails to compile the exchange.
+        head = (heads + 4 * bucket_of(key, capacity)).to(tl.pointer_type(tl.int32))
+        link = tl.atomic_xchg(head, position.to(tl.int32), live, sem="relaxed")
+        tl.store(s.index + capacity + position, link, live)
+    tl.debug_barrier()
+    tl.store(s.keys + position, EMPTY, real & ~live)
+    tl.store(s.errors + position, EMPTY, real & ~live)
+    tl.store(s.masses + position, 0.0, real & ~live)
+    first = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK // FANS[0]) * FANS[0]
+    enqueue(s, first, first < capacity, FANS)

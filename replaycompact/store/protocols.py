@@ -1,0 +1,104 @@
+"""The three places where a feature meets the store. None of them needs a subclass of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from ..kernels.state import State, Write
+from .layout import Layout
+
+if TYPE_CHECKING:
+    from .rows import RowStore
+
+
+class RowSink(Protocol):
+    """Where finished rows go: a `RowStore`, or something that sends them to another process."""
+
+    def write(self, write: Write) -> None:
+        """Take at most one row for each lane."""
+
+    def extend(self, write: Write) -> None:
+        """Take `[envs, steps]` rows, as if step by step. Its `order` is a mask."""
+
+    def begin_write(self) -> None:
+        """A collector calls this before it takes a step, and `release` afterwards."""
+
+    def release(self, rows: Write | None, steps: int, *, masked: bool) -> None:
+        """Take the rows, if any, that a collector has finished after `steps` more steps.
+
+        Args:
+            masked: Whether some lanes may have skipped those steps.
+        """
+
+
+class Allocator(Protocol):
+    """Where rows live. The default is the module `memory`, which uses the device's own."""
+
+    def require(self, capacity: int, row_bytes: int, device: torch.device) -> None:
+        """Raise `MemoryError` unless that many rows fit."""
+
+    def allocate(self, nbytes: int, device: torch.device) -> Tensor:
+        """Flat uint8 zeros, which start on a cache line."""
+
+
+class Codec(Protocol):
+    """Turns rows as they are added and served into rows as they are stored, and back.
+
+    It may keep data of its own that stored rows refer to, as shared frames keep their pool.
+    It is given the store in each call, since keeping it would make a reference cycle.
+    """
+
+    package: str  # where its kernels are, for `kernels.warm_up`
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def stored_layout(self, served: Layout) -> Layout:
+        """A layout with a column for each of `served`, which is its `served`."""
+
+    def define(self, store: RowStore, layout: Layout) -> None:
+        """Allocate for rows of a `stored_layout`, which the store is about to take."""
+
+    def pin(self, columns: Sequence[Tensor]) -> None:
+        """Keep what these refer to as well: the encoded steps that a collector holds."""
+
+    def encode(self, store: RowStore, step: Write) -> Write:
+        """One step as it is stored. To make room, this may call `store.trim`."""
+
+    def decode(
+        self,
+        store: RowStore,
+        columns: Sequence[Tensor],
+        gather: Callable[[Sequence[Tensor]], None],
+        *,
+        often: bool,
+    ) -> None:
+        """Fill served `columns`. `gather` fills the stored columns that it is given.
+
+        Args:
+            often: Whether batches of this size will recur, so that scratch is worth keeping.
+        """
+
+    def policy_layout(self, store: RowStore) -> Layout:
+        """Shows stored rows to a retention policy as they are served."""
+
+    def run_length(self, store: RowStore) -> int:
+        """How many consecutive rows a compaction should keep or evict together."""
+
+    def sweep(self, store: RowStore) -> None:
+        """Free what no row refers to any more, after a compaction."""
+
+    def resize(self, store: RowStore, new: State) -> tuple[Callable[[], None], int]:
+        """Prepare for the rows in `new`, without yet changing anything of its own.
+
+        Returns the step that makes the change, and how many rows it had to trim from `new`.
+        """
+
+    def refuse_reserve(self) -> NoReturn:
+        """Say why steps that need encoding cannot be added inside a CUDA graph."""
+
+    def stats(self, store: RowStore) -> dict[str, float]: ...
