@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .base import checks
-from .kernels.on_torch.rank import ages, by_lane, row_random_bits
+from .kernels.on_torch.compact import ages, by_lane, row_random_bits
 from .kernels.state import MAGNITUDE, State
 
 

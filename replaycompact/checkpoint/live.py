@@ -1,4 +1,7 @@
-"""A store's live rows as streams, in order of position, with a bounded amount in hand."""
+"""A store's live rows as streams, and what must hold of them once they are loaded.
+
+Kernels take raw addresses and trust every number, so a damaged one must be caught here.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..kernels.state import State
-from .snapshot import PART_BYTES, Array, Stream
+from ..kernels import Backend
+from ..kernels.state import BETA, DRAWS, HUGE, INFINITY, MAGNITUDE, OVERFLOWS, TINY, State
+from .snapshot import PART_BYTES, Array, Snapshot, Stream
 
 _BLOCK_ROWS = 1 << 16
 
@@ -68,3 +72,52 @@ def _pieces(state: State, table: Tensor) -> Iterator[tuple[Tensor, Tensor | None
             yield table[block], None
         else:
             yield from ((stage[: len(at)], at) for at in block.split(len(stage)))
+
+
+def audit_lanes(snapshot: Snapshot, state: State) -> None:
+    """Before any position is worked out from them."""
+    counts, lengths, require = state.counts, state.lengths, snapshot.require
+    require((counts >= 0) & (counts < 2**62 // state.envs), "a lane's count is out of range")
+    require(
+        (lengths >= 0) & (lengths <= counts.clamp(max=state.slots)),
+        f"a lane's length is negative, or beyond its count or its {state.slots} slots",
+    )
+    require(state.counters[DRAWS:] >= 0, "a counter is negative")
+    require(state.counters[OVERFLOWS] == 0, "its counters record rows that were lost")
+    require(
+        state.params.isfinite() & (state.params >= 0),
+        "the priority's law is negative or not finite",
+    )
+    require(state.params[BETA] <= 1, "beta is above 1")
+
+
+def audit_rows(snapshot: Snapshot, state: State) -> None:
+    """Before the key index and the tree are built from them."""
+    require, envs = snapshot.require, state.envs
+    every = torch.arange(envs, device=state.device)
+    for block in blocks(state):
+        # A slice holds whole slots, so its lanes need no division to find.
+        env = every if isinstance(block, slice) else block % envs
+        keys, counts = state.keys[block].view(-1, len(env)), state.counts[env]
+        own = (keys.amin(0) >= 0) & (keys.amax(0) < counts * envs) & (keys.fmod(envs) == env)
+        require(own, "a key is not of its lane")
+        if state.ring:
+            placed = keys.fmod(state.capacity) == _positions(state, block).view_as(keys)
+            recent = keys.amin(0) >= (counts - state.lengths[env]) * envs
+            require(placed & recent, "a key is out of place in the ring")
+        require((state.errors[block] & MAGNITUDE).max() < INFINITY, "an error is NaN or infinite")
+        least, most = state.masses[block].aminmax()
+        require((least >= TINY) & (most <= HUGE), "a mass is not positive and finite")
+
+
+def audit_keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:
+    """Once the key index is built."""
+    for block in blocks(state):
+        found = kernels.find(state, state.keys[block])
+        snapshot.require(found == _positions(state, block), "two rows have the same key")
+
+
+def _positions(state: State, block: slice | torch.Tensor) -> torch.Tensor:
+    if isinstance(block, slice):
+        return torch.arange(block.start, block.stop, device=state.device)
+    return block

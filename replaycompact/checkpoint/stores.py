@@ -10,7 +10,7 @@ from ..kernels.choice import BACKENDS, backend_name
 from ..store import RowStore
 from ..store.layout import Layout
 from ..store.protocols import Codec
-from . import audit, live, settings
+from . import live, settings
 from .settings import Choices
 from .snapshot import Array, Snapshot, parsing, whole
 
@@ -52,14 +52,14 @@ def restore(
     state = store.state
     for name, own in _SMALL.items():
         snapshot.fill(name, getattr(state, own))
-    audit.lanes(snapshot, state)
+    live.audit_lanes(snapshot, state)
     count = int(state.lengths.sum())
     snapshot.require(store.layout is not None or not state.counts.any(), "its rows have no layout")
     for name, table in live.tables(state).items():
         live.scatter(state, table, snapshot.stream(name, table.dtype, (count, *table.shape[1:])))
-    audit.rows(snapshot, state)
+    live.audit_rows(snapshot, state)
     store.kernels.rebuild_index_and_tree(state)
-    audit.keys(snapshot, state, store.kernels)
+    live.audit_keys(snapshot, state, store.kernels)
     store.loaded()
     return store
 

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..base import checks, devices, operators
 from ..base.versions import Self, increment_versions
 from ..checkpoint import archive, settings, stores
-from ..checkpoint.atomic import PathLike, replacing
+from ..checkpoint.archive import PathLike, replacing
 from ..checkpoint.settings import Choices
 from ..checkpoint.snapshot import Snapshot, from_dict, parsing, to_dict
 from ..priority import Priority

@@ -15,8 +15,7 @@ from ..kernels import load_feature
 from ..kernels.state import State, Write
 from ..store import RowStore
 from ..store.layout import Layout
-from .cells import Users, free_all_but, in_use, move_frames, rows_that_fit
-from .gauge import Gauge
+from .cells import Gauge, Users, free_all_but, in_use, move_frames, rows_that_fit
 from .layout import SharedLayout
 from .options import SharedFrames
 from .pool import FrameKernels, Pool, frame_bytes

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..kernels.on_torch.write import as_bytes
+from ..kernels.on_torch.rows import as_bytes
 from ..kernels.state import NO_ERROR, Write
 from .pending import Pending
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import triton.language as tl
 from torch import Tensor
 
-from ..kernels.on_triton.constants import NO_ERROR
+from ..kernels.on_triton.header import NO_ERROR
 from ..kernels.on_triton.launch import (
     Kernel,
     cdiv,

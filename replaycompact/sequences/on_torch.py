@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..kernels.on_torch.write import as_bytes
+from ..kernels.on_torch.rows import as_bytes
 from .open_windows import OpenWindows, Step, Track
 
 

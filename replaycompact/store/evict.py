@@ -12,8 +12,7 @@ from torch import Tensor
 from ..base.inputs import as_tensor
 from ..compaction.targets import score_format
 from ..kernels import Backend
-from ..kernels.on_torch.compact import ordered
-from ..kernels.on_torch.rank import ages, by_lane
+from ..kernels.on_torch.compact import ages, by_lane, ordered
 from ..kernels.spans import Plan, Scores, Span
 from ..kernels.state import BY_ERROR, BY_RANDOM, State
 from ..retention import KeepRandom, KeepTop, Retention, Rows

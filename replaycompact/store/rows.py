@@ -13,8 +13,8 @@ from torch import Tensor
 from ..base import checks, devices, inputs
 from ..kernels import backend_name, load_backend, warm_up
 from ..kernels.journal import Journal
-from ..kernels.on_torch.chance import random_word
-from ..kernels.on_torch.rank import by_lane
+from ..kernels.on_torch.compact import by_lane
+from ..kernels.on_torch.rows import random_word
 from ..kernels.state import (
     BETA,
     DRAWS,

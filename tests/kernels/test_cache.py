@@ -77,7 +77,7 @@ def test_the_key_covers_every_file_that_a_kernel_is_made_from(copy, monkeypatch)
                 if ours and value not in functions:
                     functions.append(value)
     files = {path.relative_to(PACKAGE).as_posix() for path in reached}
-    assert {"kernels/on_numba/machine.py", "kernels/on_numba/vectors.py"} < files
+    assert {"kernels/on_numba/machine.py", "kernels/on_numba/maths.py"} < files
     files |= {"kernels/state.py", "kernels/on_numba/translate.py", "base/versions.py"}
 
     features = {name for name in files if name.endswith("/on_numba.py")}

@@ -8,7 +8,7 @@ import pytest
 
 from replaycompact.kernels.on_numba import native
 from replaycompact.kernels.on_numba.machine import at
-from replaycompact.kernels.on_numba.power import power
+from replaycompact.kernels.on_numba.maths import power
 from replaycompact.kernels.on_numba.translate import translate
 
 

@@ -46,7 +46,8 @@ def test_ctrl_c_before_the_tree_is_refreshed(monkeypatch, backend, operation):
     if backend.name == "numba":
         pytest.skip("one native call does both")
     buffer = filled(backend, [1, 2], 8)
-    module = pytest.importorskip(f"replaycompact.kernels.on_{backend.name}.{operation}")
+    name = "rows" if backend.name == "torch" else operation
+    module = pytest.importorskip(f"replaycompact.kernels.on_{backend.name}.{name}")
     fail_once(monkeypatch, module, "refresh", KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         add(buffer, [2], td_error=[7]) if operation == "write" else buffer.update_priorities(0, 7)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...base import checks, devices, inputs
 from ...base.versions import Self, add_note
 from ...batch import Batch
-from ...checkpoint.atomic import PathLike
+from ...checkpoint.archive import PathLike
 from ...core import serving
 from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention

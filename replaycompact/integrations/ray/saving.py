@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from ...base.versions import add_note
 from ...checkpoint import settings as plain
-from ...checkpoint.atomic import PathLike, replacing
+from ...checkpoint.archive import PathLike, replacing
 from ...checkpoint.snapshot import FORMAT, check_header, damaged, dtype_name, dtype_named, parsing
 from ...retention import Retention
 from ...store.layout import Layout

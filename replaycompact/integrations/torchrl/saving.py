@@ -8,7 +8,7 @@ from typing import Any
 from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
 
 from ...checkpoint import archive, stores
-from ...checkpoint.atomic import replacing
+from ...checkpoint.archive import replacing
 from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import Snapshot, parsing, whole
 from .structure import Node, Structure

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.data import Writer
 
 from ...base import checks
-from ...checkpoint.atomic import replacing
+from ...checkpoint.archive import replacing
 from .storage import CompactingStorage
 
 

@@ -13,8 +13,9 @@ import torch
 from ..spans import Scores
 from ..workspace import Workspace
 from .bundles import COMPACTION
-from .chance import random_word
 from .machine import Pointer, at, bit_length, on_stack, words
+from .maths import bit_count, compare_64, lowest_bit
+from .sample import random_word
 from .scores import (
     BINS,
     DIGIT,
@@ -29,7 +30,6 @@ from .scores import (
 )
 from .threads import parallel
 from .translate import helper
-from .vectors import bit_count, compare_64, lowest_bit
 
 _BLOCK = 2048  # scores read at once, and the most that are sampled
 _ROOM = _BLOCK + SPARE

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
 from .bundles import ROWS
-from .chance import random_word
 from .header import header, unpack
 from .machine import at, on_stack, prefetch, words
+from .sample import random_word
 from .threads import parallel
 from .tree import FAN, recompute
 from .update import bucket_of

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..state import INFINITY, MAGNITUDE
 from .machine import Pointer, at, bit_length
+from .maths import bit_count, compare_64, lowest_bit
 from .translate import helper, subroutine
-from .vectors import bit_count, compare_64, lowest_bit
 
 Form = tuple[int, int, int, int, int]  # stride, size, signed, infinity, magnitude
 

@@ -7,9 +7,8 @@ import numpy as np
 from ..state import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY
 from .header import Store, unpack
 from .machine import as_float, at, prefetch
-from .power import power
+from .maths import max_of_16, min_of_16, power, sum_of_16
 from .translate import helper, subroutine
-from .vectors import max_of_16, min_of_16, sum_of_16
 
 FAN = 16
 _TINY_BITS = int(np.float32(TINY).view(np.int32))

@@ -1,11 +1,7 @@
 """The plain statement of each kernel, in torch. It allocates freely but never waits for a GPU."""
 
-from .compact import move, select
-from .rank import rank, rebuild_index_and_tree
-from .sample import sample
-from .tree import fans
-from .update import find, update
-from .write import write
+from .compact import move, rank, rebuild_index_and_tree, select
+from .rows import fans, find, sample, update, write
 
 __all__ = [
     "fans",

@@ -1,4 +1,4 @@
-"""Selection by a stable sort, and moves by indexing."""
+"""A compaction: ranking rows, choosing and moving those that stay, and rebuilding after it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ..spans import Plan, Scores, Span
+from ..state import BY_ERROR, EMPTY, MAGNITUDE, SALT, State
 from ..workspace import Workspace
+from .rows import random_word, refresh, sorted_keys, top_bits
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -77,3 +79,46 @@ def _words(span: Span, envs: int, slots: int) -> Tensor:
     return torch.empty(0, dtype=_WORDS[word], device=storage.device).set_(
         storage, offset // word, [size for size, _ in axes], [abs(s) // word for _, s in axes]
     )
+
+
+def by_lane(state: State, values: Tensor) -> Tensor:
+    """A per-row array as an `[envs, slots]` view."""
+    return values[: state.capacity].view(state.slots, state.envs).T
+
+
+def ages(state: State) -> Tensor:
+    return state.counts[:, None] - 1 - by_lane(state, state.keys) // state.envs
+
+
+def row_random_bits(state: State) -> Tensor:
+    """Each row's own 32 random bits."""
+    return top_bits(random_word(state.counters[SALT], by_lane(state, state.keys)), 32)
+
+
+def live(state: State) -> Tensor:
+    if state.ring:
+        return (by_lane(state, state.keys) >= 0) & (ages(state) < state.lengths[:, None])
+    return torch.arange(state.slots, device=state.device) < state.lengths[:, None]
+
+
+def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+    if isinstance(by, Tensor):
+        score = by.long()
+    elif by == BY_ERROR:
+        score = (by_lane(state, state.errors) & MAGNITUDE).long()
+    else:
+        score = row_random_bits(state) - 2**31
+    age = ages(state)
+    score = torch.where(age < recent, MAGNITUDE, score)
+    ranks.copy_(score * 2**32 + (2**32 - 1 - age).clamp(min=0))
+
+
+def rebuild_index_and_tree(state: State) -> None:
+    gone = ~live(state)
+    by_lane(state, state.keys).masked_fill_(gone, EMPTY)
+    by_lane(state, state.errors).masked_fill_(gone, EMPTY)
+    by_lane(state, state.masses).masked_fill_(gone, 0)
+    state.settled.copy_(state.counts)
+    if not state.ring:
+        torch.sort(state.keys[:-1], out=(sorted_keys(state), state.index))
+    refresh(state, None)

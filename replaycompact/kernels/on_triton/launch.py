@@ -1,8 +1,10 @@
-"""Launching without recompiling."""
+"""Launching without recompiling, and compiling without launching."""
 
 from __future__ import annotations
 
 import inspect
+import os
+import time
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
@@ -10,8 +12,25 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.cache import get_cache_manager
 
-from .ahead import compile_ahead
+from .. import announce
+
+announced = False  # during the warm-up under way
+
+
+def compile_ahead(jit: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps: int) -> None:
+    """Leave Triton ready to launch with such arguments on the current device."""
+    global announced
+    start = time.time()
+    kernel = jit.warmup(*args, grid=grid, num_warps=warps)
+    # Not every Triton tells a hit in its disk cache from a miss, but the file's age does.
+    record = get_cache_manager(kernel.hash).get_file(f"{kernel.name}.json")
+    if not announced and record and os.path.getmtime(record) > start:
+        announced = True
+        announce("GPU")
+    kernel[1, 1, 1]  # loads it, and builds its launcher
+
 
 _HIGH = tl.constexpr(2**62)
 

@@ -5,10 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..state import BY_GIVEN, State
-from .chance import random_word
-from .constants import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT
-from .header import Store, header
+from .header import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT, Store, header
 from .launch import Kernel, cdiv, decode_unspecialized
+from .sample import random_word
 from .tree import enqueue, refresh
 from .update import bucket_of
 

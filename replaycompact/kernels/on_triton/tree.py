@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 
 from ..state import State
-from .constants import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY
-from .header import Store, header
+from .header import ALPHA, EPS, FLOOR, HUGE, MAGNITUDE, TINY, Store, header
 from .launch import Kernel, cdiv, decode_unspecialized
 
 _FEW, _MANY = 512, 4096  # leaves that a program sums at once

@@ -7,8 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..state import State
-from .constants import DROPPED, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE
-from .header import Store, header
+from .header import DROPPED, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, Store, header
 from .launch import Kernel, cdiv, decode_unspecialized
 from .tree import enqueue, mass_of, refresh
 from .write import count

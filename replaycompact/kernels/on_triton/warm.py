@@ -13,7 +13,7 @@ from ...base import devices
 from .. import Row
 from ..spans import Scores, Span
 from ..state import BY_ERROR, BY_RANDOM, State
-from . import ahead
+from . import launch
 from .move import move
 from .rank import rank, rebuild_index_and_tree
 from .sample import sample
@@ -26,7 +26,7 @@ _META = torch.device("meta")
 def warm_up(state: State, row: Row, packages: Collection[str]) -> None:
     """The kernels that write are left out: they depend on the arguments of each `add`."""
     if state.device.type == "cuda" and not devices.capturing(state.device):
-        ahead.announced = False
+        launch.announced = False
         with torch.cuda.device(state.device):
             rehearse(state, row)
 

@@ -1,13 +1,18 @@
-"""Short fixed runs of numbers in vector registers, which Numba would take one at a time."""
+"""Arithmetic that LLVM turns into vector instructions: over a node's 16 children, and powers."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from .machine import as_bits, as_float
+from .translate import helper
 
 _I32, _I64, _F64 = ir.IntType(32), ir.IntType(64), ir.DoubleType()
 
@@ -113,3 +118,33 @@ def lowest_bit(_: Any, word: Any) -> Any:
     """The place of the lowest bit that is set."""
     defined = ir.IntType(1)(0)
     return types.int64(types.int64), lambda _, builder, __, args: builder.cttz(args[0], defined)
+
+
+_LN2 = math.log(2)
+_ROOT_HALF = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_ROUND = 1.5 * 2**52  # added to a float64, this leaves the nearest integer in its low bits
+_ROUND_BITS = int(np.float64(_ROUND).view(np.int64))
+# The series of 2 atanh(z) / z in z^2, and of exp(r), highest term first.
+_LOG = tuple(2 / k for k in range(19, 0, -2))
+_EXP = tuple(1 / math.factorial(k) for k in range(12, -1, -1))
+
+
+@helper
+def power(base: float, exponent: float) -> float:
+    """base^exponent, for both >= 0, to 1e-13 or so. Results are clamped to e^±100."""
+    bits = as_bits(base)
+    twos = (bits - _ROOT_HALF) >> 52
+    mantissa = as_float(bits - (twos << 52))
+    z = (mantissa - 1) / (mantissa + 1)
+    series = 0.0
+    for term in _LOG:
+        series = series * (z * z) + term
+    log = (as_float(twos + _ROUND_BITS) - _ROUND) * _LN2 + series * z
+    scaled = min(max(exponent * (log if base > 0 else -1e300), -100.0), 100.0)
+
+    rounded = scaled * (1 / _LN2) + _ROUND
+    rest = scaled - (rounded - _ROUND) * _LN2
+    series = 0.0
+    for term in _EXP:
+        series = series * rest + term
+    return series * as_float((as_bits(rounded) + 1023) << 52)
