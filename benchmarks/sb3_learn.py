@@ -13,13 +13,13 @@ from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
 from .harness import Contender, Report, at_least
 
 STOCK, OURS = "SB3, uniform", "replaycompact"
-# The agent, its task, and the env steps in one turn.
-CASES = [(DQN, "CartPole-v1", 200), (SAC, "Pendulum-v1", 10)]
+# The agent, its task, the env steps in one turn, and the least share of SB3's speed.
+CASES = [(DQN, "CartPole-v1", 200, 0.98), (SAC, "Pendulum-v1", 10, 0.95)]
 
 
 def run(report: Report) -> None:
     rounds, rows = (2, 200) if report.small else (120, 20_000)
-    for agent, task, steps in CASES:
+    for agent, task, steps, target in CASES:
         case = f"{agent.__name__} on {task}, SB3's defaults"
         contenders = {
             name: learning(
@@ -34,7 +34,7 @@ def run(report: Report) -> None:
             report.figure(case, name, steps / timing.median, "steps/s")
         # Round by round, since both drift together with the machine's other work.
         ratio = np.median(np.divide(times[STOCK].seconds, times[OURS].seconds))
-        report.figure(case, "steps per second over SB3's", float(ratio), "x", at_least(0.95))
+        report.figure(case, "steps per second over SB3's", float(ratio), "x", at_least(target))
 
 
 def learning(model: Any, rows: int, steps: int) -> Contender:

@@ -12,7 +12,7 @@ from ...buffer import ReplayBuffer
 from ...priority import Uniform
 from ...retention import KeepTop
 
-_PATIENCE = 1000
+_PATIENCE = 1000  # samples with no TD error reported, before a buffer that needs them warns
 
 
 def device_for(device: torch.device | str) -> torch.device | str:
@@ -26,9 +26,9 @@ class Adapter:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
-        ranked = isinstance(buffer.retention, KeepTop) or not isinstance(buffer.priority, Uniform)
-        # Samples left until a missing `update_priorities` is reported, or 0 if none is due.
-        self._patience = _PATIENCE if ranked else 0
+        uniform = isinstance(buffer.priority, Uniform)
+        needs_errors = isinstance(buffer.retention, KeepTop) or not uniform
+        self._patience = _PATIENCE if needs_errors else 0  # samples left, or 0 never to warn
 
     def _draw(self, batch_size: int) -> Batch:
         batch = self.buffer.sample(batch_size)

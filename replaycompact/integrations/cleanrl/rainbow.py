@@ -99,6 +99,7 @@ class PrioritizedReplayBuffer(Adapter):
 
 
 def _row(name: str, value: Any, shape: tuple[int, ...]) -> Tensor:
+    """One env's value as `[1, *shape]`, with float64 narrowed to float32."""
     tensor = as_tensor(name, value)
     if tensor.shape not in (shape, (1, *shape)):
         raise ValueError(

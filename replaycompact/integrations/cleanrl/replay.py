@@ -31,7 +31,7 @@ class ReplayBufferSamples(NamedTuple):
 
 
 class ReplayBuffer(Adapter):
-    """`cleanrl_utils.buffers.ReplayBuffer`: by default a uniform ring on the host, as that is.
+    """`cleanrl_utils.buffers.ReplayBuffer`: like it, by default a uniform ring on the host.
 
     Args:
         buffer_size: Rows of all envs together.
@@ -102,7 +102,7 @@ class ReplayBuffer(Adapter):
         self.buffer.add(obs, action, reward, next_obs, done, truncated=timeouts)
 
     def _by_env(self, name: str, obs: Any) -> Any:
-        """CleanRL's also takes a single env's without an env axis, and `Discrete` as a column."""
+        """As `[envs, ...]`. CleanRL also takes one env's with no axis, and `Discrete` columns."""
         if (shape := self.observation_space.shape) is None:
             return obs
         obs = as_tensor(name, obs)

@@ -1,4 +1,4 @@
-"""The attributes of SB3's buffers that other code reads, answered from the store."""
+"""The attributes of SB3's own buffers that other code reads, answered from the rows."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common import buffers
 
-from ...batch import Batch
+from ...buffer import ReplayBuffer
 from . import stock
 
 
-class _Reading:
-    """A read-only attribute, whose error says what to do instead."""
+class _ReadOnly:
+    """A property whose error, when it is assigned, says what to do instead."""
 
-    def __init__(self, read: Callable[[Any], Any], remedy: str = "Use add() or reset().") -> None:
-        self._read, self._remedy = read, remedy
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -25,25 +25,13 @@ class _Reading:
         return self if buffer is None else self._read(buffer)
 
     def __set__(self, buffer: Any, value: Any) -> None:
-        # SB3's constructor assigns the cursor the values that it already has.
+        # SB3's constructor assigns `buffer_size`, `pos` and `full` the values that they have.
         if not isinstance(value, int) or not np.array_equal(value, self._read(buffer)):
+            remedy = "buffer.store.resize()" if self._name == "buffer_size" else "add() or reset()"
             raise AttributeError(
                 f"{self._name} cannot be assigned, since it is read from buffer.store. "
-                f"{self._remedy}"
+                f"Use {remedy}."
             )
-
-
-def _slots(buffer: Any) -> int:
-    made = "_writer" in vars(buffer)
-    return (buffer._current.capacity if made else buffer._capacity) // buffer.n_envs
-
-
-def _array(field: Callable[[Batch], Any], space: int) -> _Reading:
-    return _Reading(lambda b: stock.array_of(b._current, field, b._spaces[space]))
-
-
-def _numbers(field: Callable[[Batch], Any]) -> _Reading:
-    return _Reading(lambda b: stock.numbers_of(b._current, field))
 
 
 class _Dones(np.ndarray):
@@ -58,28 +46,35 @@ class _Dones(np.ndarray):
     def __setitem__(self, index: Any, value: Any) -> None:
         b = self.buffer
         if b is not None and value is True and np.array_equal(index, (b.pos - 1) % len(self)):
-            b._current.end_episodes()
+            b.flush().end_episodes()
         else:
             super().__setitem__(index, value)
 
 
-def _dones(buffer: Any) -> np.ndarray:
-    dones: Any = stock.numbers_of(buffer._current, lambda rows: rows.terminated | rows.truncated)
-    if buffer.optimize_memory_usage:
-        dones = dones.view(_Dones)
-        dones.buffer = buffer
-    return dones
-
-
-class StockAttributes(ReplayBuffer):
+class StockAttributes(buffers.ReplayBuffer):
     """Each array is a fresh copy of `[buffer_size, n_envs, ...]`, oldest first."""
 
-    buffer_size: Any = _Reading(_slots, "Use buffer.store.resize().")
-    pos: Any = _Reading(lambda b: b.size() % b.buffer_size)
-    full: Any = _Reading(lambda b: b.size() == b.buffer_size)
-    observations: Any = _array(lambda rows: rows.obs, space=0)
-    next_observations: Any = _array(lambda rows: rows.next_obs, space=0)
-    actions: Any = _array(lambda rows: rows.action, space=1)
-    rewards: Any = _numbers(lambda rows: rows.reward)
-    dones: Any = _Reading(_dones)
-    timeouts: Any = _numbers(lambda rows: rows.truncated)
+    # A subclass provides these.
+    flush: Callable[[], ReplayBuffer]
+    _slots: Callable[[], int]
+    _spaces: tuple[Any, Any]  # of observations and actions
+
+    def _array(self, field: str, space: Any) -> Any:
+        return stock.array_of(self.flush(), lambda rows: getattr(rows, field), space)
+
+    def _dones(self) -> np.ndarray:
+        dones: Any = stock.numbers_of(self.flush(), lambda rows: rows.terminated | rows.truncated)
+        if self.optimize_memory_usage:
+            dones = dones.view(_Dones)
+            dones.buffer = self
+        return dones
+
+    buffer_size: Any = _ReadOnly(lambda self: self._slots())
+    pos: Any = _ReadOnly(lambda self: self.size() % self.buffer_size)
+    full: Any = _ReadOnly(lambda self: self.size() == self.buffer_size)
+    observations: Any = _ReadOnly(lambda self: self._array("obs", self._spaces[0]))
+    next_observations: Any = _ReadOnly(lambda self: self._array("next_obs", self._spaces[0]))
+    actions: Any = _ReadOnly(lambda self: self._array("action", self._spaces[1]))
+    rewards: Any = _ReadOnly(lambda self: stock.numbers_of(self.flush(), lambda r: r.reward))
+    dones: Any = _ReadOnly(_dones)
+    timeouts: Any = _ReadOnly(lambda self: stock.numbers_of(self.flush(), lambda r: r.truncated))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
+import weakref
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
@@ -30,8 +30,10 @@ from ...retention import KeepNewest, KeepRandom, Retention
 from . import options, samples, steps, stock, tracing
 from .attributes import StockAttributes
 
-# Enough that looking at a few batches, or drawing several before training, is no cause to warn.
+# The buffer warns after this many draws in a row with no TD error reported. It is enough that
+# looking at a few batches, or drawing several before training, is no cause.
 _UNANSWERED_DRAWS = 16
+_CPU = torch.device("cpu")
 
 
 class PrioritizedReplayBuffer(StockAttributes):
@@ -40,7 +42,7 @@ class PrioritizedReplayBuffer(StockAttributes):
     SB3 supplies the positional arguments. The others go in `replay_buffer_kwargs`.
 
     Args:
-        priority: The store's, as an object or a dict: `{"kind": "Proportional", "alpha": 0.7}`.
+        priority: A policy, as an object or a dict: `{"kind": "Proportional", "alpha": 0.7}`.
         retention: Likewise: `{"kind": "KeepTop", "fraction": 0.5}`.
         frames: Store each frame of stacked observations once: `{"stack": 4}`, or an
             `rc.SharedFrames`. The agent's `optimize_memory_usage=True` stands for `{"stack": 1}`.
@@ -51,7 +53,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         storage_device: Where the rows are kept. `"auto"` is the agent's GPU if they need under
             half of its free memory, and otherwise the host.
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`.
-        seed: For the store. By default it is drawn at first use from NumPy's global generator,
+        seed: For draws. By default it is drawn at first use from NumPy's global generator,
             which SB3 seeds.
     """
 
@@ -76,7 +78,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         seed: int | None = None,
         **unknown: Any,
     ) -> None:
-        options.refuse(unknown)
+        options.refuse_unknown(unknown)
         self._n_steps = checks.integer("n_steps", n_steps, 1)
         self._gamma = options.discount(self._n_steps, gamma)
         if not isinstance(auto_priorities, bool):
@@ -90,8 +92,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         # As in SB3, each env has at least one slot. RL Zoo asks for fewer when it only evaluates.
         slots = max(checks.integer("buffer_size", buffer_size, 0) // self.n_envs, 1)
         self._capacity = slots * self.n_envs
-        self._saved: dict[str, Any] | None = None
-        # Not ReplayBuffer's constructor, which would allocate the stock arrays too.
+        self._saved: dict[str, Any] | None = None  # a loaded state dict, until first use
+        # Not the constructor of SB3's ReplayBuffer, which would allocate its arrays too.
         buffers.BaseBuffer.__init__(
             self, slots, observation_space, action_space, device, self.n_envs
         )
@@ -101,12 +103,13 @@ class PrioritizedReplayBuffer(StockAttributes):
             "num_envs": self.n_envs,
             "priority": options.policy("priority", priority),
             "retention": options.policy("retention", retention),
-            "frames": options.shared(frames, optimize_memory_usage),
+            "frames": options.shared_frames(frames, optimize_memory_usage),
             "n_step": self._n_steps,
             "storage_dtypes": storage_dtypes,
         } | ({} if gamma is None else {"gamma": gamma})
         self._seed = seed
-        # A store of one slot a lane checks the options now, and shows what a row weighs.
+        # The rows are allocated at first use. A buffer with one slot for each env checks the
+        # options now, and tells how much memory a row takes.
         probe = buffer_for(
             ReplayBuffer,
             *self._spaces,
@@ -116,10 +119,10 @@ class PrioritizedReplayBuffer(StockAttributes):
         )
         self._row_bytes = stock.held_bytes(probe)
         self._history = steps.History()
-        # Each batch's, by the id of its keys. Weak, since a cycle would keep a discarded buffer's
-        # memory until the next collection.
-        self._feedback: WeakValueDictionary[int, tracing.Feedback] = WeakValueDictionary()
-        self._latest = 0
+        # Each live batch's feedback, by the id of its keys. It refers back to this buffer, so a
+        # strong reference would keep a discarded buffer's memory until the next collection.
+        self._feedback: dict[int, weakref.ref[tracing.Feedback]] = {}
+        self._latest = 0  # that id for the latest batch
         self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -136,27 +139,25 @@ class PrioritizedReplayBuffer(StockAttributes):
                 timeout = (timeout > 0) & new.handle_timeout_termination
                 rows = obs, action, reward, next_obs, (done > 0) & ~timeout, timeout
                 *by_env, truncated = tree_map(lambda array: array.swapaxes(0, 1), rows)
-                new._current.extend(*by_env, truncated=truncated)
+                new.flush().extend(*by_env, truncated=truncated)
                 continue
-            # Step by step, since that is where a jump between episodes is noticed.
+            # n-step returns must not span a reset, which only `add` notices.
             for step in range(len(reward)):
                 infos = [{"TimeLimit.truncated": flag} for flag in timeout[step]]
                 before, after = stock.pick((obs, next_obs), step)
                 new.add(before, after, action[step], reward[step], done[step], infos)
-        new._current.end_episodes()
+        new.flush().end_episodes()
         return new
 
     @property
     def store(self) -> ReplayBuffer:
         """The rows. They are allocated at first use, so a model loaded to predict holds none."""
-        # The caller may keep it and look at any time, so from now on no step waits in the writer.
-        self._writer.limit = 1
-        return self._current
+        # The caller may keep it and look at any time, so from now on no step may wait.
+        return self._writer.stop_gathering()
 
-    @property
-    def _current(self) -> ReplayBuffer:
-        """The store, up to date, for use at once."""
-        return self._writer.flushed()
+    def flush(self) -> ReplayBuffer:
+        """`store` with every step so far, for use at once. Later steps may wait to be written."""
+        return self._writer.flush()
 
     @cached_property
     def _writer(self) -> steps.Writer:
@@ -172,18 +173,23 @@ class PrioritizedReplayBuffer(StockAttributes):
             # generator, so that the agent's own noise is what it always was.
             seed = int(np.random.randint(2**62, dtype=np.int64))
         try:
-            store = buffer_for(
+            replay = buffer_for(
                 ReplayBuffer, *self._spaces, capacity, device=device, seed=seed, **self._options
             )
         except MemoryError as error:
             add_note(error, "The capacity is the agent's buffer_size.")
             raise
         if self._saved is not None:
-            store.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))
-            self._saved = None
+            replay.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))
         # A step that overflows float16 is refused, and must not take gathered ones with it.
         gathers = torch.float16 not in (self._options["storage_dtypes"] or {}).values()
-        return steps.Writer(store, *self._spaces, self._history, gathers=gathers)
+        writer = steps.Writer(replay, *self._spaces, self._history, gathers=gathers)
+        # In one statement, so that Ctrl-C cannot drop the loaded rows before they have a home.
+        self._writer, self._saved = writer, None
+        return writer
+
+    def _slots(self) -> int:
+        return (self.flush().capacity if "_writer" in vars(self) else self._capacity) // self.n_envs
 
     @property
     def n_steps(self) -> int:
@@ -202,37 +208,43 @@ class PrioritizedReplayBuffer(StockAttributes):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        if (envs := np.asarray(done).size) != self.n_envs:
+        if (
+            envs := done.size if type(done) is np.ndarray else np.asarray(done).size
+        ) != self.n_envs:
             raise ValueError(
                 f"This step has {envs} envs, but the buffer was made for n_envs="
                 f"{self.n_envs}, each with a lane of its own. Give the agent that many envs, or a "
                 "new buffer."
             )
-        timeouts = []
+        timeouts = None
         if self.handle_timeout_termination:
             if isinstance(infos, dict) or len(infos) != envs:
                 raise ValueError(
                     f"infos is a {type(infos).__name__} of {len(infos)}. Pass a list of {envs}, "
                     "with a dict for each env, or handle_timeout_termination=False to ignore it."
                 )
-            timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
-        self._writer.add(obs, action, reward, next_obs, done, timeouts if any(timeouts) else None)
+            for info in infos:
+                if info.get("TimeLimit.truncated"):
+                    timeouts = [bool(info.get("TimeLimit.truncated")) for info in infos]
+                    break
+        self._writer.add(obs, action, reward, next_obs, done, timeouts)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """SB3's samples, drawn by priority, with `keys` and `weights` as further attributes."""
-        store = self._current
-        if self._n_steps > 1 and not len(store):
+        replay, n_step = self._writer.flush(), self._n_steps > 1
+        if n_step and not len(replay):
             # An agent may train before any return is whole. SB3 also serves shorter ones then.
-            store.end_episodes()
-        batch = self._served(store.sample(batch_size), env)
-        rewards = batch.reward.unsqueeze(1)
+            replay.end_episodes()
+        batch = self._served(replay.sample(batch_size), env)
+        drawn = samples.samples_of(batch, discounts=n_step)
         if self.auto_priorities:
-            feedback = tracing.Feedback(batch.weight, partial(self._update, batch.key))
-            rewards, self._latest = tracing.trace(rewards, feedback), id(batch.key)
-            self._feedback[self._latest] = feedback
-        drawn = samples.samples_of(batch, rewards, discounts=self._n_steps > 1)
-        if not self.auto_priorities:
-            drawn._weights = batch.weight
+            feedback = tracing.Feedback(batch.key, batch.weight, self._update)
+            tracing.trace(drawn.rewards, feedback)
+            self._latest = latest = id(batch.key)
+            # The entry removes itself, as in a WeakValueDictionary, which is slower.
+            self._feedback[latest] = weakref.ref(feedback, partial(self._feedback.pop, latest))
+        else:
+            drawn.weights = batch.weight
         self._unanswered += 1
         if self._unanswered > _UNANSWERED_DRAWS and not self._warned_unanswered:
             self._warn_unanswered()
@@ -245,45 +257,51 @@ class PrioritizedReplayBuffer(StockAttributes):
         for the latest batch.
         """
         self._update(keys, td_error)
-        if feedback := self._feedback.get(id(keys)) or self._feedback.get(self._latest):
+        entry = self._feedback.get(id(keys)) or self._feedback.get(self._latest)
+        if entry and (feedback := entry()):
             feedback.report = None
 
     def _update(self, keys: Any, td_error: Any) -> None:
-        self._current.update_priorities(keys, td_error)
+        self._writer.flush().update_priorities(keys, td_error)
         self._unanswered = 0
 
     def size(self) -> int:
         """The rows in the shortest lane: as in SB3, steps and not transitions."""
         if "_writer" not in vars(self) and self._saved is None:
             return 0
-        return int(stock.lengths(self._current).min())
+        return int(stock.lengths(self.flush()).min())
 
     def reset(self) -> None:
         """Forget every transition. Keys that are still held never reach a later row."""
-        store = self._current
-        store.end_episodes()
-        store.compact(0)
+        replay = self.flush()
+        replay.end_episodes()
+        replay.compact(0)
         self._history.largest_reward = 0.0
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         """The rows at these places in the arrays, each from a random env. It copies every row."""
-        lengths = stock.lengths(self._current)
+        lengths = stock.lengths(self.flush())
         if not np.all((batch_inds >= 0) & (batch_inds < lengths.min())):
             raise IndexError(f"batch_inds is {batch_inds}. Pass indices below {lengths.min()}.")
         starts = (lengths.cumsum() - lengths)[np.random.randint(self.n_envs, size=len(batch_inds))]
-        batch = self._served(stock.pick(self._current.contents(), starts + batch_inds), env)
-        return samples.samples_of(batch, batch.reward.unsqueeze(1), discounts=self._n_steps > 1)
+        batch = self._served(stock.pick(self.flush().contents(), starts + batch_inds), env)
+        return samples.samples_of(batch, discounts=self._n_steps > 1)
 
     def _served(self, batch: Batch, env: VecNormalize | None) -> Batch:
         if env is not None:
-            samples.normalize(batch, env, clip_reward=self._n_steps == 1 or self._clips(env))
-        device = torch.device(self.device)  # users assign strings to it
-        if not (batch.key.is_cpu and device.type == "cpu"):
-            samples.move(batch, device)
+            samples.normalize(
+                batch, env, clip_reward=self._n_steps == 1 or self._clips_rewards(env)
+            )
+        if not (batch.key.is_cpu and self.device == _CPU):
+            samples.move(batch, torch.device(self.device))  # users assign strings to it
         return batch
 
-    def _clips(self, env: VecNormalize) -> bool:
-        """SB3 clips each reward and then sums. Scaling the sum is the same until one is clipped."""
+    def _clips_rewards(self, env: VecNormalize) -> bool:
+        """Whether `env` would have clipped any single reward so far.
+
+        SB3 normalizes and clips each reward, and then sums them. Until one is clipped, that is the
+        same as scaling the stored sum.
+        """
         largest = self._history.largest_reward / samples.reward_scale(env)
         clips = env.norm_reward and largest > env.clip_reward
         if clips and not self._warned_clipping:
@@ -321,12 +339,12 @@ class PrioritizedReplayBuffer(StockAttributes):
         # Whoever loads this has not seen the warnings, and may train another agent.
         state |= {"_unanswered": 0, "_warned_unanswered": False, "_warned_clipping": False}
         if (writer := state.pop("_writer", None)) is not None:
-            store = writer.flushed()
+            replay = writer.flush()
             # Pickle writes arrays without the copy that it makes of tensors.
-            state["_saved"] = tree_map_only(Tensor, Tensor.numpy, store.state_dict())
-            state["_capacity"] = store.capacity
+            state["_saved"] = tree_map_only(Tensor, Tensor.numpy, replay.state_dict())
+            state["_capacity"] = replay.capacity
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _options=cloudpickle.loads(state["_options"]))
-        self._feedback = WeakValueDictionary()
+        self._feedback = {}

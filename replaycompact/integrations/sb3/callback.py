@@ -12,7 +12,7 @@ from .buffer import PrioritizedReplayBuffer
 
 
 class PrioritizedReplayCallback(BaseCallback):
-    """Anneals beta, logs the store's `stats()`, and checks the buffer against its agent.
+    """Anneals beta, logs `store.stats()`, and checks the buffer against its agent.
 
     Args:
         final_beta: Where beta ends. It starts at the priority's own, and follows the same progress
@@ -63,20 +63,20 @@ class PrioritizedReplayCallback(BaseCallback):
                 "gamma to the agent and in replay_buffer_kwargs."
             )
         if self.locals.get("reset_num_timesteps"):
-            buffer._current.end_episodes()
+            buffer.flush().end_episodes()
         self._next_log = 0
 
     def _on_step(self) -> bool:
         return True
 
     def _on_rollout_end(self) -> None:
-        store = self._buffer._current
-        if self.final_beta is not None and isinstance(store.priority, Proportional):
-            # Steps of a thousandth spare most rollouts a write to the store's device.
-            done = min(round(1 - self.model._current_progress_remaining, 3), 1)
-            beta = store.priority.beta * (1 - done) + self.final_beta * done
-            if beta != store.beta:
-                store.beta = min(beta, 1)
+        replay = self._buffer.flush()
+        if self.final_beta is not None and isinstance(replay.priority, Proportional):
+            # Setting beta writes to the buffer's device. Rounded, it seldom changes.
+            done = min(round(1 - self.model._current_progress_remaining, 3), 1)  # noqa: SLF001
+            beta = replay.priority.beta * (1 - done) + self.final_beta * done
+            if beta != replay.beta:
+                replay.beta = min(beta, 1)
         if self.num_timesteps >= self._next_log:
             self._log()
 
@@ -85,5 +85,5 @@ class PrioritizedReplayCallback(BaseCallback):
 
     def _log(self) -> None:
         self._next_log = self.num_timesteps + self.log_every
-        for name, value in self._buffer._current.stats().items():
+        for name, value in self._buffer.flush().stats().items():
             self.logger.record(f"replay/{name}", value)

@@ -1,4 +1,4 @@
-"""Reading `replay_buffer_kwargs`: policies from plain data, the store's place, and refusals."""
+"""Reading `replay_buffer_kwargs`: policies from plain data, the rows' device, and refusals."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
 }
 
 
-def refuse(unknown: Mapping[str, Any]) -> None:
+def refuse_unknown(unknown: Mapping[str, Any]) -> None:
     if hindsight := sorted(_HINDSIGHT_OPTIONS & unknown.keys()):
         raise ValueError(f"replay_buffer_kwargs has {hindsight}, as for HER. {NO_HINDSIGHT}")
     if unknown:
@@ -63,7 +63,7 @@ def policy(name: str, value: Any) -> Any:
     return kinds[kind](**settings)
 
 
-def shared(frames: Any, optimize_memory_usage: bool) -> Any:
+def shared_frames(frames: Any, optimize_memory_usage: bool) -> Any:
     """The frames that a dict such as `{"stack": 4}` stands for, or else that SB3's flag does."""
     if frames is None:
         return SharedFrames(stack=1) if optimize_memory_usage else None

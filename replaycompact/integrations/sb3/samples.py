@@ -1,4 +1,4 @@
-"""From the store's batches to SB3's samples."""
+"""From an `rc.Batch` to SB3's samples."""
 
 from __future__ import annotations
 
@@ -29,7 +29,11 @@ class _Prioritized:
                 "that used weights would apply them twice. To apply them yourself, pass "
                 "replay_buffer_kwargs={'auto_priorities': False}."
             )
-        return self._weights.unsqueeze(1)
+        return self._weights.view(-1, 1)
+
+    @weights.setter
+    def weights(self, weights: Tensor) -> None:
+        self._weights = weights
 
     def _replace(self, **fields: Any) -> Any:
         changed = super()._replace(**fields)  # type: ignore[misc]
@@ -61,20 +65,18 @@ def reward_scale(env: VecNormalize) -> float:
 
 
 def move(batch: Batch, device: torch.device) -> None:
-    """Put what the agent computes with on its device. The keys stay beside the store."""
+    """Put what the agent computes with on its device. The keys stay with the rows."""
     for name in ("obs", "action", "reward", "next_obs", "terminated", "discount", "weight"):
         setattr(batch, name, tree_map(lambda tensor: moved(tensor, device), getattr(batch, name)))
 
 
-def samples_of(batch: Batch, rewards: Tensor, *, discounts: bool) -> Samples | DictSamples:
-    samples = (DictSamples if isinstance(batch.obs, dict) else Samples)(
-        batch.obs,
-        batch.action,
-        batch.next_obs,
-        batch.terminated.float().unsqueeze_(1),
-        rewards,
-        # Any value here would override the agent's own gamma.
-        batch.discount.unsqueeze(1) if discounts else None,
-    )
+def samples_of(batch: Batch, *, discounts: bool) -> Samples | DictSamples:
+    """This gives the batch's numbers SB3's shape, `[batch, 1]`, in place, and its weights too."""
+    for numbers in (dones := batch.terminated.float(), batch.reward, batch.weight):
+        numbers.unsqueeze_(1)
+    # Any value here would override the agent's own gamma.
+    discount = batch.discount.unsqueeze_(1) if discounts else None
+    kind = DictSamples if isinstance(batch.obs, dict) else Samples
+    samples = kind(batch.obs, batch.action, batch.next_obs, dones, batch.reward, discount)
     samples.keys = batch.key
     return samples

@@ -1,4 +1,4 @@
-"""From SB3's steps to the store's."""
+"""The way from the steps that SB3 adds into an `rc.ReplayBuffer`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,11 @@ from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...buffer import ReplayBuffer
+from ...core.buffer import intake_of
 from . import stock
 
 _GATHERED_STEPS, _GATHERED_BYTES = 64, 1 << 20
+_NAMES = "obs", "action", "reward", "next_obs", "done"
 
 
 def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> tuple[Any, Any]:
@@ -30,7 +32,7 @@ def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -
             )
         return spaces.Box(0, 1, get_obs_shape(space), space.dtype)  # type: ignore[arg-type]
 
-    dtype: Any = buffers.ReplayBuffer._maybe_cast_dtype(action_space.dtype)
+    dtype: Any = buffers.ReplayBuffer._maybe_cast_dtype(action_space.dtype)  # noqa: SLF001
     action = spaces.Box(0, 1, (get_action_dim(action_space),), dtype)
     if isinstance(observation_space, spaces.Dict):
         return spaces.Dict([(k, box(part)) for k, part in observation_space.items()]), action
@@ -41,82 +43,146 @@ def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -
 class History:
     """What n-step returns need to know of earlier steps."""
 
-    next_obs: np.ndarray | None = None
+    next_obs: np.ndarray | None = None  # the last step's, as bytes `[envs, ...]`
     largest_reward: float = 0.0
 
 
 class Writer:
-    """Gathers steps in arrays, and gives them to the store in one call when it is next needed.
+    """Gathers steps in arrays, and writes them to `replay` in one call when it is next needed.
 
-    One call for each step would cost a small DQN several percent of its speed, and a GPU store
-    as many transfers. The result is the same, since `extend` equals a series of `add`.
+    One call for each step would cost a small DQN several percent of its speed, and a buffer on a
+    GPU as many transfers. The result is the same, since `extend` equals a series of `add`.
     """
 
     def __init__(
-        self, store: ReplayBuffer, obs: Any, action: spaces.Box, history: History, *, gathers: bool
+        self, replay: ReplayBuffer, obs: Any, action: spaces.Box, history: History, *, gathers: bool
     ) -> None:
-        self._history = history
-        self._store, self._lock, self._count = store, threading.RLock(), 0
-        fitting = _GATHERED_BYTES // (store.num_envs * stock.row_bytes(store))
+        self._replay, self._history, self._lock = replay, history, threading.RLock()
+        self._store = intake_of(replay).store
         # Shared frames are compared a step at a time, and best where they lie: SB3's images are
         # transposed views, which take longer to copy than to store.
-        self._in_place = store.frames is not None and store.n_step == 1
-        gathers = gathers and store.n_step == 1 and not self._in_place
-        self.limit = max(1, min(fitting, _GATHERED_STEPS)) if gathers else 1
-        lead = (self.limit, store.num_envs)
+        self._in_place = replay.frames is not None and replay.n_step == 1
+        gathers = gathers and replay.n_step == 1 and not self._in_place
+        fitting = _GATHERED_BYTES // (replay.num_envs * stock.row_bytes(replay))
+        self._limit = max(1, min(fitting, _GATHERED_STEPS)) if gathers else 1
+        lead = (self._limit, replay.num_envs)
+        # obs, action, reward, next_obs, terminated and truncated, as `[steps, envs, ...]`.
         self._arrays = (
             *(stock.zeros(lead, space) for space in (obs, action, None, obs)),
             *np.zeros((2, *lead), bool),
         )
-        self._views: dict[int, Any] = {}
+        self._count = 0  # the steps that wait in them
+        self._tensors: dict[int, Any] = {}  # views of their first steps, by how many
+        # The shapes of the last step that passed the checks, and the arrays viewed in those.
+        self._checked: tuple[Any, ...] = ()
+        self._reshaped: list[np.ndarray] = []
+        # The rows that each lane had ever taken when a flush began, until that flush has ended.
+        self._added_before: Any = None
 
-    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, out: Any) -> None:
-        """Take one step. `out` lists the envs that ran out of time, or is None if none did."""
-        all_obs, actions, rewards, all_next_obs, terminated, truncated = self._arrays
+    def add(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, timeouts: Any
+    ) -> None:
+        """Take one step. `timeouts` has a flag for each env, or is None if none ran out of time."""
         with self._lock:
-            step = self._count
-            as_given = self._in_place and _alike(all_obs, obs) and _alike(all_obs, next_obs)
-            if not as_given:
-                _put("obs", all_obs, step, obs)
-                _put("next_obs", all_next_obs, step, next_obs)
-            _put("action", actions, step, action, any_shape=True)
-            _put("reward", rewards, step, reward, any_shape=True)
-            _put("done", terminated, step, done, any_shape=True)
-            truncated[step] = False if out is None else out
-            if out is not None:
+            if self._count == self._limit or self._added_before is not None:
+                self.flush()
+            step, (all_obs, _, _, _, terminated, truncated) = self._count, self._arrays
+            in_place = self._in_place and _alike(all_obs, obs) and _alike(all_obs, next_obs)
+            try:
+                shapes = obs.shape, action.shape, reward.shape, next_obs.shape, done.shape
+            except AttributeError:  # a dict or a list
+                shapes = None
+            if shapes == self._checked and not in_place:
+                o, a, r, n, d = self._reshaped
+                o[step], a[step], r[step], n[step], d[step] = obs, action, reward, next_obs, done
+            else:
+                self._check_and_copy((obs, action, reward, next_obs, done), shapes, in_place)
+            truncated[step] = timeouts or False
+            if timeouts:
                 terminated[step] &= ~truncated[step]
-            if as_given:
-                rest = rewards[0], next_obs, terminated[0]
-                return self._store.add(obs, actions[0], *rest, truncated=truncated[0])
-            if self._store.n_step > 1:
-                self._follow(_raw(all_obs), _raw(all_next_obs), rewards[0])
-            self._count += 1
-            if self._count >= self.limit:
-                self.flushed()
 
-    def _follow(self, obs: np.ndarray, next_obs: np.ndarray, reward: np.ndarray) -> None:
-        # SB3 resets its envs for a new learn() and tells no buffer, but the jump shows.
-        history = self._history
-        if history.next_obs is not None and (jumped := (history.next_obs != obs).any(1)).any():
-            self._store.end_episodes(jumped)
-        history.next_obs = next_obs
-        history.largest_reward = max(history.largest_reward, float(abs(reward).max()))
+            if self._limit > 1:
+                self._count += 1
+            elif in_place:
+                _, action, reward, _, done, truncated = self._first(1)
+                self._replay.add(obs, action, reward, next_obs, done, truncated=truncated)
+            elif self._replay.n_step > 1:
+                self._write_n_step()
+            else:
+                self._write(0, 1)
 
-    def flushed(self) -> ReplayBuffer:
-        """The store, with every step so far."""
+    def _check_and_copy(self, values: tuple[Any, ...], shapes: Any, in_place: bool) -> None:
+        for name, array, value in zip(_NAMES, self._arrays, values, strict=False):
+            if not (in_place and name.endswith("obs")):
+                _put(name, array, self._count, value, any_shape=not name.endswith("obs"))
+        if shapes and not in_place and type(self._arrays[0]) is not dict:
+            views = [a.reshape(-1, *shape) for a, shape in zip(self._arrays, shapes, strict=False)]
+            self._checked, self._reshaped = shapes, views
+
+    def flush(self) -> ReplayBuffer:
+        """Write the steps that wait. After Ctrl-C, the next call goes on where this one stopped."""
         with self._lock:
-            count, self._count = self._count, 0
-            if count:
-                if count not in self._views:
-                    self._views[count] = tree_map(lambda a: _by_env(a, count), self._arrays)
-                *fields, truncated = self._views[count]
-                write = self._store.add if count == 1 else self._store.extend
-                write(*fields, truncated=truncated)
-        return self._store
+            if self._count:
+                start = 0
+                if self._added_before is None:
+                    added = self._store.state.counts
+                    # Reading a GPU's would wait for it.
+                    self._added_before = added.tolist() if added.is_cpu else added.clone()
+                else:
+                    with self._store.lock:
+                        self._store.recover()
+                        start = int(self._store.state.counts[0] - self._added_before[0])
+                try:
+                    self._write(start, self._count)
+                except Exception:
+                    # A retention policy that raises would do so again, and forbid even a save.
+                    self._count, self._added_before = 0, None
+                    raise
+                self._count, self._added_before = 0, None
+        return self._replay
 
+    def stop_gathering(self) -> ReplayBuffer:
+        """Flush, and from now on write each step at once."""
+        with self._lock:
+            self.flush()
+            self._limit = 1
+        return self._replay
 
-def _by_env(array: np.ndarray, count: int) -> torch.Tensor:
-    return torch.from_numpy(array[0] if count == 1 else array[:count].swapaxes(0, 1))
+    def _write(self, start: int, stop: int) -> None:
+        if start >= stop:
+            return
+        tensors = self._first(stop)
+        if start:
+            tensors = tree_map(lambda tensor: tensor[:, start:], tensors)
+        obs, action, reward, next_obs, terminated, truncated = tensors
+        write = self._replay.add if stop == 1 else self._replay.extend
+        write(obs, action, reward, next_obs, terminated, truncated=truncated)
+
+    def _first(self, count: int) -> Any:
+        """That many steps as tensors `[envs, steps, ...]`, or a single one as `[envs, ...]`."""
+        if count not in self._tensors:
+            self._tensors[count] = tree_map(
+                lambda a: torch.from_numpy(a[0] if count == 1 else a[:count].swapaxes(0, 1)),
+                self._arrays,
+            )
+        return self._tensors[count]
+
+    def _write_n_step(self) -> None:
+        """Write one step, having ended the episodes that it does not continue.
+
+        SB3 resets its envs for a new `learn()` and tells no buffer, but the observations jump.
+        """
+        history, (obs, _, reward, next_obs, _, _) = self._history, self._arrays
+        if (
+            history.next_obs is not None
+            and (jumped := (history.next_obs != _bytes(obs)).any(1)).any()
+        ):
+            self._replay.end_episodes(jumped)
+        history.largest_reward = max(history.largest_reward, float(abs(reward).max()))
+        # No byte equals -1, so if Ctrl-C loses this step, the next counts as a jump in every env.
+        history.next_obs = np.full((self._replay.num_envs, 1), -1)
+        self._write(0, 1)
+        history.next_obs = _bytes(next_obs)
 
 
 def _alike(array: Any, value: Any) -> bool:
@@ -124,14 +190,12 @@ def _alike(array: Any, value: Any) -> bool:
     if type(array) is dict:
         entries = isinstance(value, dict) and array.keys() == value.keys()
         return entries and all(_alike(part, value[key]) for key, part in array.items())
-    return type(value) is np.ndarray and (value.dtype, value.shape) == (
-        array.dtype,
-        array.shape[1:],
-    )
+    plain = type(value) is np.ndarray
+    return plain and value.dtype == array.dtype and value.shape == array.shape[1:]
 
 
 def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = False) -> None:
-    """Cast as the stock buffers do, but never broadcast."""
+    """Set `array[step]`, casting as SB3's own buffers do, but never broadcasting."""
     if type(array) is dict:
         if not hasattr(value, "keys") or not array.keys() <= value.keys():
             found = f"has {list(value)}" if hasattr(value, "keys") else "is no dict"
@@ -149,7 +213,7 @@ def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = Fals
     array[step] = value
 
 
-def _raw(arrays: Any) -> np.ndarray:
+def _bytes(arrays: Any) -> np.ndarray:
     """A copy of the first step, as a row of bytes for each env, in which NaN equals itself."""
     rows = [array[0].reshape(array.shape[1], -1).view(np.uint8) for array in tree_leaves(arrays)]
     return np.concatenate(rows, axis=1)

@@ -1,4 +1,4 @@
-"""Between the store and the `[slots, envs, ...]` arrays of SB3's own buffers."""
+"""Between an `rc.ReplayBuffer` and the `[slots, envs, ...]` arrays of SB3's own buffers."""
 
 from __future__ import annotations
 
@@ -22,23 +22,24 @@ from .options import NO_HINDSIGHT
 _CHUNK_BYTES = 1 << 26
 
 
-def lengths(store: ReplayBuffer) -> np.ndarray:
-    return intake_of(store).store.state.lengths.cpu().numpy()
+def lengths(replay: ReplayBuffer) -> np.ndarray:
+    """The rows in each lane."""
+    return intake_of(replay).store.state.lengths.cpu().numpy()
 
 
-def row_bytes(store: ReplayBuffer) -> int:
-    """As it is added and served, with whole observations."""
-    layout = intake_of(store).store.layout
+def row_bytes(replay: ReplayBuffer) -> int:
+    """The size of a row as it is added and served, with whole observations."""
+    layout = intake_of(replay).store.layout
     assert layout is not None
     return layout.served.row_bytes
 
 
-def held_bytes(store: ReplayBuffer) -> int:
-    """For each row of the capacity, with its share of the frames."""
-    rows = intake_of(store).store
-    if not isinstance(codec := rows.codec, FrameCodec):
-        return rows.state.row_bytes
-    return rows.state.row_bytes + math.ceil(codec.frames.frames_per_row * codec.pool.frame_bytes)
+def held_bytes(replay: ReplayBuffer) -> int:
+    """The memory that a stored row takes, with its share of any shared frames."""
+    store = intake_of(replay).store
+    if not isinstance(codec := store.codec, FrameCodec):
+        return store.state.row_bytes
+    return store.state.row_bytes + math.ceil(codec.frames.frames_per_row * codec.pool.frame_bytes)
 
 
 def zeros(lead: tuple[int, int], space: Any) -> Any:
@@ -50,13 +51,13 @@ def zeros(lead: tuple[int, int], space: Any) -> Any:
     return np.zeros(lead + space.shape, space.dtype)
 
 
-def array_of(store: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> Any:
+def array_of(replay: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> Any:
     """A copy of one field, oldest first in each lane and then zeros, that refuses writes."""
-    lead, filled = (store.capacity // store.num_envs, store.num_envs), lengths(store)
+    lead, filled = (replay.capacity // replay.num_envs, replay.num_envs), lengths(replay)
     arrays = zeros(lead, space)
     envs, slots = np.nonzero(np.arange(lead[0]) < filled[:, None])
     start = 0
-    for batch in store.chunks(max(1, _CHUNK_BYTES // row_bytes(store))):
+    for batch in replay.chunks(max(1, _CHUNK_BYTES // row_bytes(replay))):
         span = slice(start, start := start + len(batch))
         values = tree_leaves(field(batch))
         for array, value in zip(tree_leaves(arrays), values, strict=True):
@@ -66,15 +67,16 @@ def array_of(store: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> 
     return arrays
 
 
-def numbers_of(store: ReplayBuffer, field: Callable[[Any], Any]) -> np.ndarray:
+def numbers_of(replay: ReplayBuffer, field: Callable[[Any], Any]) -> np.ndarray:
     """`array_of` for one number a row, without reading the observations."""
-    rows, state = intake_of(store).store, intake_of(store).store.state
-    assert rows.layout is not None
-    with rows.lock:
-        rows.recover()
-        packed = rows.packed_rows
-        fields = rows.layout.nested(rows.layout.views(packed), packed.shape[:1])
-        keys, values = rows.by_lane(state.keys), rows.by_lane(field(SimpleNamespace(**fields)))
+    store = intake_of(replay).store
+    assert store.layout is not None
+    with store.lock:
+        store.recover()
+        packed = store.packed_rows
+        rows = SimpleNamespace(**store.layout.nested(store.layout.views(packed), packed.shape[:1]))
+        keys, values = store.by_lane(store.state.keys), store.by_lane(field(rows))
+        # Keys grow with time, and an empty slot's is negative.
         order = keys.masked_fill(keys < 0, 2**63 - 1).argsort(1)
         array = values.float().masked_fill(keys < 0, 0).gather(1, order).T.cpu().numpy().copy()
     array.flags.writeable = False

@@ -31,21 +31,26 @@ def _functions(names: str) -> frozenset[Any]:
 
 _LOSSES = {F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.l1_loss}
 _COMPARE = _LOSSES | {torch.sub, Tensor.sub, Tensor.__sub__, Tensor.__rsub__}
+# Rewards that meet another tensor in one of these become a target.
 _BOOTSTRAP = _functions("add addcmul where")
 _ARITHMETIC = _BOOTSTRAP | _functions("sub mul div truediv neg clamp clip minimum maximum")
-# These take their values from the first argument alone, and at most a form from the others.
+# These take their values from the first argument alone, and at most a shape or dtype
+# from the others.
 _EXPAND = _functions("expand expand_as repeat")
 _RECAST = _EXPAND | _functions(
     "detach clone contiguous to float double type_as view view_as reshape flatten squeeze unsqueeze"
 )
+# In place, these leave a traced tensor with rows that are no longer the batch's.
 _OVERWRITE = _functions("copy index_copy index_put scatter t transpose")
 
 
 class Feedback:
-    """One batch's `[batch]` weights, and where its errors go: to `report`, unless that is None."""
+    """A batch's `[batch, 1]` weights, and where its errors go: to `report`, unless that is None."""
 
-    def __init__(self, weights: Tensor, report: Callable[[Tensor], None] | None) -> None:
-        self.rows, self.report, self._weights = weights.shape[0], report, weights
+    def __init__(
+        self, keys: Tensor, weights: Tensor, report: Callable[[Tensor, Tensor], None] | None
+    ) -> None:
+        self.rows, self.report, self._keys, self._weights = keys.shape[0], report, keys, weights
         self._errors: list[Tensor] = []
 
     def compare(
@@ -66,7 +71,9 @@ class Feedback:
 
     def _weighted(self, tensor: Tensor, value: Tensor, axis: int) -> Tensor:
         """value + weight * (tensor - value): the same numbers, with a scaled gradient."""
-        weights = self._weights.view(-1, *[1] * (tensor.ndim - axis - 1))
+        weights = self._weights
+        if (axes := tensor.ndim - axis) != 2:
+            weights = weights.view(-1, *[1] * (axes - 1))
         if weights.dtype is not tensor.dtype:
             weights = weights.to(tensor.dtype)
         return torch.lerp(value, tensor, weights)
@@ -77,7 +84,7 @@ class Feedback:
         if len(self._errors) > 1 or errors.shape[1] > 1:
             errors = torch.cat(self._errors, 1).abs_().mean(1)
         if self.report is not None:
-            self.report(errors)
+            self.report(self._keys, errors)
 
 
 def _errors(prediction: Tensor, target: Tensor, axis: int) -> Tensor:
@@ -94,14 +101,14 @@ def _errors(prediction: Tensor, target: Tensor, axis: int) -> Tensor:
 class Traced(Tensor):
     """A batch's rewards, or something computed from them row by row."""
 
-    _feedback: Feedback | None = None
-    _is_target = False
+    feedback: Feedback | None = None
+    is_target = False
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             if func in _COMPARE and (pair := _compared(func, *args[:2])) is not None:
                 return func(*pair, *args[2:], **(kwargs or {}))
             result = func(*args, **(kwargs or {}))
@@ -110,7 +117,7 @@ class Traced(Tensor):
             if func in _RECAST or (func is Tensor.__getitem__ and _takes_all_rows(*args)):
                 return _passed_on(result, args[:1], adds=False, broadcasts=func in _EXPAND)
             if func in _OVERWRITE and type(result) is Traced:
-                result._feedback = None
+                result.feedback = None
             return result
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -124,41 +131,42 @@ def trace(tensor: Tensor, feedback: Feedback) -> Traced:
     """Mark the tensor itself, which is quicker than the new one that `as_subclass` makes."""
     tensor.__class__ = Traced
     traced = cast(Traced, tensor)
-    traced._feedback = feedback
+    traced.feedback = feedback
     return traced
 
 
 def _compared(func: Any, first: Any = None, second: Any = None) -> tuple[Tensor, Tensor] | None:
-    """The two operands' stand-ins, if they are a target and a prediction for the same rows."""
+    """If the operands are a target and a prediction for the same rows, their weighted forms."""
     swapped = type(first) is Traced
     prediction, target = (second, first) if swapped else (first, second)
-    if not (type(target) is Traced and target._is_target and target._feedback is not None):
+    if not (type(target) is Traced and target.is_target and target.feedback is not None):
         return None
     if not (type(prediction) is Tensor and prediction.requires_grad and torch.is_grad_enabled()):
         return None
     # An ensemble may put its critics in front, as [critics, batch, 1].
-    axis, rows = prediction.ndim - target.ndim, target._feedback.rows
+    axis, rows = prediction.ndim - target.ndim, target.feedback.rows
     if axis < 0 or not prediction.shape[axis] == target.shape[0] == rows:
         return None
-    prediction, target = target._feedback.compare(prediction, target, axis, func in _LOSSES)
+    prediction, target = target.feedback.compare(prediction, target, axis, func in _LOSSES)
     return (target, prediction) if swapped else (prediction, target)
 
 
 def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool, broadcasts: bool) -> Any:
+    """`result`, traced if its traced `args` are all of one batch and it still has their rows."""
     sources = [arg for arg in args if type(arg) is Traced]
     if not sources or type(result) not in (Tensor, Traced):
         return result
-    feedback = sources[0]._feedback
+    feedback = sources[0].feedback
     is_target = adds and len(args) > 1 and isinstance(args[1], Tensor)
     for source in sources:
-        is_target |= source._is_target
+        is_target |= source.is_target
         # Broadcasting puts new axes in front of the rows, and one may be as long as the batch.
-        if source._feedback is not feedback or (broadcasts and source.ndim != result.ndim):
+        if source.feedback is not feedback or (broadcasts and source.ndim != result.ndim):
             feedback = None
     if feedback is not None and result.ndim and result.shape[0] == feedback.rows:
-        trace(result, feedback)._is_target = is_target
+        trace(result, feedback).is_target = is_target
     elif type(result) is Traced:
-        result._feedback = None
+        result.feedback = None
     return result
 
 

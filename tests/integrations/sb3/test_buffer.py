@@ -257,7 +257,7 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(n_steps, tmp_path):
 
     model = agent(buffer={"n_steps": n_steps, "gamma": 0.99, "retention": Local()}).learn(120)
     saved = model.replay_buffer
-    saved._current.resize(80)
+    saved.flush().resize(80)
     play([saved], 3)
     model.save_replay_buffer(tmp_path / "rows")
     model.load_replay_buffer(tmp_path / "rows")

@@ -50,7 +50,7 @@ class Manual:
         self.buffer.update_priorities(keys, errors)
 
     def stats(self):
-        return self.buffer._current.stats()  # `store` would turn the gathering of steps off
+        return self.buffer.flush().stats()  # `store` would turn the gathering of steps off
 
 
 def agent(kind, env, device="cuda", options=(), **buffer_options):
