@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchrl.data.replay_buffers.samplers import PrioritizedSampler, Sampler
-from torchrl.data.replay_buffers.utils import _reduce
 
 from ...base import checks
 from ...base.inputs import as_tensor
 from ...store import RowStore
-from .storage import CompactingStorage
+from .storage import CompactingStorage, one_each
 
 
 class CompactingSampler(PrioritizedSampler):
@@ -25,7 +24,7 @@ class CompactingSampler(PrioritizedSampler):
             `"median"` or `"sum"`.
     """
 
-    _goes_by_key = True
+    _goes_by_key = True  # for `composition.check_parts`
 
     # `update_tensordict_priority` ignores any sampler that is no `PrioritizedSampler`. That
     # class's own constructor is not called, since it builds trees from the C++ extension.
@@ -36,9 +35,13 @@ class CompactingSampler(PrioritizedSampler):
         self._expects_reset = False
         self._added: Any = None
 
-    def _bind(self, storage: CompactingStorage) -> None:
-        # A new buffer gives all stored rows the default priority, but these have their own.
-        self._storage, self._expects_reset = storage, len(storage) > 0
+    def register_storage(self, storage: CompactingStorage, *, new_buffer: bool = False) -> None:
+        """The storage calls this when a buffer joins the two, as TorchRL does for a writer."""
+        self._storage = storage
+        if new_buffer:
+            # It will give all stored rows the default priority. They have their own, so that one
+            # update is ignored.
+            self._expects_reset = len(storage) > 0
 
     def _using(self, storage: Any) -> CompactingStorage:
         storage = self._storage if storage is None else storage
@@ -53,7 +56,7 @@ class CompactingSampler(PrioritizedSampler):
 
     @property
     def _store(self) -> RowStore:
-        return self._using(None)._table.store
+        return self._using(None).table.store
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         storage, size = self._using(storage), checks.integer("batch_size", batch_size, 1, 2**30)
@@ -61,17 +64,20 @@ class CompactingSampler(PrioritizedSampler):
             self._store.reseed(
                 torch.randint(2**62, (), generator=generator, device=generator.device)
             )
-        index, weight = storage._draw(size)
+        index, weight = storage.table.draw(size)
         return index, {"priority_weight": weight}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        table = self._using(storage)._table
+        table = self._using(storage).table
         if self._expects_reset:
             self._expects_reset = False
             return
         index, errors = table.integers(index), as_tensor("priority", priority)
         if index.ndim != 1 or errors.shape != index.shape:
-            index, errors = index.reshape(-1), self._one_each(errors, index.shape).reshape(-1)
+            index, errors = (
+                index.reshape(-1),
+                one_each(errors, index.shape, self.reduction).reshape(-1),
+            )
         added, self._added = self._added, None
         with table.store.lock:
             keys = table.keys(index)
@@ -80,18 +86,6 @@ class CompactingSampler(PrioritizedSampler):
             if added is not None and _is_echo(table.store, index, added, keys, errors):
                 return
             table.store.update(keys, errors)
-
-    def _one_each(self, errors: Tensor, shape: torch.Size) -> Tensor:
-        if errors.numel() == 1:
-            return errors.reshape(()).expand(shape)
-        if errors.shape in (shape, (*shape, 1), (1, *shape)):
-            return errors
-        if errors.shape[: len(shape)] != shape:
-            raise ValueError(
-                f"priority has shape {list(errors.shape)}, but index has {list(shape)}. "
-                "Pass one for each index, or a single number for all."
-            )
-        return _reduce(errors.reshape(shape.numel(), -1), self.reduction, dim=1)
 
     def add(self, index: Any) -> None:
         self._added = index

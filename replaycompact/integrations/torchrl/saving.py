@@ -8,7 +8,6 @@ from typing import Any
 from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
 
 from ...checkpoint import archive, stores
-from ...checkpoint.archive import replacing
 from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import Snapshot, parsing, whole
 from .structure import Node, Structure
@@ -41,6 +40,11 @@ def restore(snapshot: Snapshot, choices: Choices) -> Table:
     return Table(store, structure, base)
 
 
+def load_into(storage: Any, snapshot: Snapshot) -> None:
+    storage.table = restore(snapshot, stores.choices_of(storage.table.store))
+    storage.max_size = storage.table.store.state.capacity
+
+
 class Checkpointer(StorageCheckpointerBase):
     def register_save_hook(self, hook: Any) -> None:
         raise TypeError(
@@ -51,9 +55,9 @@ class Checkpointer(StorageCheckpointerBase):
     register_load_hook = register_save_hook
 
     def dumps(self, storage: Any, path: str | Path) -> None:
-        with replacing(Path(path) / _FILE) as file, storage._table.store.lock:
-            archive.write(file, capture(storage._table))
+        with archive.replacing(Path(path) / _FILE) as file, storage.table.store.lock:
+            archive.write(file, capture(storage.table))
 
     def loads(self, storage: Any, path: str | Path) -> None:
         with archive.read(Path(path) / _FILE) as snapshot:
-            storage._restore(snapshot)
+            load_into(storage, snapshot)

@@ -11,12 +11,11 @@ from tensordict import TensorDict, is_tensor_collection, lazy_stack
 from torch import Tensor
 from torch.utils import _pytree as pytree
 from torchrl.data import Storage
-from torchrl.data.replay_buffers.storages.utils import _collate_id
+from torchrl.data.replay_buffers.utils import _reduce
 
 from ...base import checks
-from ...checkpoint import stores
 from ...checkpoint.settings import Choices
-from ...checkpoint.snapshot import Snapshot, from_dict, to_dict
+from ...checkpoint.snapshot import from_dict, to_dict
 from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention
 from ...store import RowStore
@@ -61,23 +60,14 @@ class CompactingStorage(Storage):
         self.ndim = checks.integer("ndim", ndim, 1, 2, ", or flatten the batches")
         priority = Proportional(eps=1e-8, normalize="buffer") if priority is None else priority
         retention = default_retention() if retention is None else retention
-        self._table = Table(RowStore(max_size, 1, device, priority, retention, seed, backend))
-        self.device = self._table.store.device
-        self._drawn: tuple[list[Tensor], Tensor] | None = None
+        # The rows. It is for the sampler, the writer and the checkpointer, and not for programs.
+        self.table = Table(RowStore(max_size, 1, device, priority, retention, seed, backend))
+        self.device = self.table.store.device
         self._attaching: Any = None
         super().__init__(max_size)
 
     def attach(self, buffer: Any) -> None:
-        composition.check_options(buffer)
-        if buffer._dim_extend not in (None, self.ndim - 1):
-            raise ValueError(
-                f"dim_extend is {buffer._dim_extend}. Leave it out, and pass batches as [rows], "
-                "or as [envs, time] with ndim=2."
-            )
-        # Rows lie in one lane whatever `ndim` is, so the buffer must transpose nothing.
-        buffer._dim_extend = 0
-        # TorchRL knows a default only for its own storages.
-        buffer._init_collate_fn = buffer._init_collate_fn or _collate_id
+        composition.adapt(buffer, self.ndim)
         self._attaching = buffer
 
     @property
@@ -96,59 +86,19 @@ class CompactingStorage(Storage):
         self._checkpointer = value or saving.Checkpointer()
         if buffer is not None:
             composition.check_parts(buffer)
-            buffer._sampler._bind(self)
+            composition.sampler_of(buffer).register_storage(self, new_buffer=True)
             super().attach(buffer)
-
-    def _check_buffers(self) -> Any:
-        """Returns an attached `TensorDictReplayBuffer`, if there is one."""
-        found = None
-        for buffer in self._attached_entities:
-            composition.check_parts(buffer)
-            buffer._sampler._storage = self  # `set_sampler` tells the sampler nothing
-            found = buffer if buffer._is_tensordict else found
-        return found
-
-    def _append(self, data: Any, axes: int) -> Tensor:
-        """Store rows that have that many leading axes, and return their indices in that shape."""
-        buffer, table = self._check_buffers(), self._table
-        data = _stacked(data) if axes and isinstance(data, list) else data
-        if is_tensor_collection(data):
-            if axes and not data.ndim:
-                raise ValueError("data has batch_size []. Give it a batch axis, or pass it to add.")
-            axes = min(axes, data.ndim)
-        nodes, columns = table.structure.split(data, axes, _ADDED if buffer is not None else ())
-        lead = _lead(columns, axes)
-        if not (count := lead.numel()):
-            return torch.empty(lead, dtype=torch.int64, device=self.device)
-        if axes == 2:
-            # By time first, so that the newest rows are every env's newest.
-            columns = {name: t.transpose(0, 1).flatten(0, 1) for name, t in columns.items()}
-        rows = {name: t.unsqueeze(0) if axes else t[None, None] for name, t in columns.items()}
-        entry = None if buffer is None else _entry(buffer)
-        with table.store.lock:
-            if count > 1 and entry in columns and table.compacts_for(count):
-                # The buffer reports the batch's errors only afterwards, too late to rank it by.
-                sampler = buffer._sampler
-                errors = sampler._one_each(columns[entry].detach(), torch.Size([count]))
-                default = self._table.store.default_error()
-                index = table.append(nodes, rows, count, entry, errors)
-                # Under `update_priority=False` it never does, and the rows are due the default.
-                # The newest stands in for those already gone: to drop them would wait for a GPU.
-                sampler.update_priority(index.where(table.holds(index), index[-1]), default)
-            else:
-                index = table.append(nodes, rows, count, entry)
-        return index if axes == 1 else index.view(lead[::-1]).t().contiguous()
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
         """Overwrite stored rows, or with `set_cursor`, fill the next free slots."""
-        table, size = self._table, len(self)
+        table, size = self.table, len(self)
         if set_cursor and not isinstance(cursor, slice):
             wanted = table.integers(cursor)
             following = list(range(size, min(size + wanted.numel(), self.max_size)))
             if wanted.ndim < 2 and wanted.reshape(-1).tolist() == following:
-                self._append(data, wanted.ndim)
+                append(self, data, wanted.ndim)
                 return
-        without = _ADDED if self._check_buffers() is not None else ()
+        without = _ADDED if composition.check_buffers(self) is not None else ()
         with table.store.lock:
             slots = table.slots(cursor)
             data = _stacked(data) if slots.ndim and isinstance(data, list) else data
@@ -158,8 +108,8 @@ class CompactingStorage(Storage):
             table.overwrite(slots, nodes, columns)
 
     def get(self, index: Any) -> Any:
-        buffer, table = self._check_buffers(), self._table
-        drawn, self._drawn = self._drawn, None
+        buffer, table = composition.check_buffers(self), self.table
+        drawn, table.drawn = table.drawn, None
         if drawn is not None and drawn[1] is index:
             columns = drawn[0]
         else:
@@ -176,37 +126,31 @@ class CompactingStorage(Storage):
             lead = rows.batch_size
             if len(lead) > index.ndim:
                 index = index[(...,) + (None,) * (len(lead) - index.ndim)].expand(lead)
-            rows._tensordict["index"] = index
+            rows._tensordict["index"] = index  # noqa: SLF001, to skip the checks of `set`
         return rows
-
-    def _draw(self, size: int) -> tuple[Tensor, Tensor]:
-        """Indices and weights. The rows come from the same pass, and wait for `get`."""
-        columns, index, weight = self._table.draw(size)
-        self._drawn = columns, index
-        return index, weight
 
     def contains(self, item: Any) -> Any:
         """Whether each index or slot names a stored row."""
-        with self._table.store.lock:
-            found = self._table.find(self._table.integers(item)) >= 0
+        with self.table.store.lock:
+            found = self.table.find(self.table.integers(item)) >= 0
         return found if isinstance(item, Tensor) or found.ndim else bool(found)
 
     def priorities(self, index: Any) -> Tensor:
         """The last |`td_error`| for each index or slot, with NaN where there is no such row."""
-        table = self._table
+        table = self.table
         with table.store.lock:
             keys = table.keys(table.integers(index))
             return table.store.errors(keys.reshape(-1)).view(keys.shape)
 
     def stats(self) -> dict[str, float]:
         """As `rc.ReplayBuffer.stats`, counted since the storage was last emptied."""
-        return stats(self._table.store)
+        return stats(self.table.store)
 
     def __len__(self) -> int:
-        return len(self._table.store)
+        return len(self.table.store)
 
     def _empty(self) -> None:
-        table, old = self._table, self._table.store
+        table, old = self.table, self.table.store
         # Later indices follow the earlier ones, so that a late update reaches no new row.
         base = table.base + table.written
         seed = old.seed ^ (base - FIRST_INDEX)
@@ -214,7 +158,7 @@ class CompactingStorage(Storage):
             self.max_size, 1, self.device, old.priority, old.retention, seed, old.backend
         )
         store.set_beta(old.beta)
-        self._table, self._drawn = Table(store, base=base), None
+        self.table = Table(store, base=base)
 
     @property
     def shape(self) -> torch.Size:
@@ -237,38 +181,84 @@ class CompactingStorage(Storage):
         raise ValueError(f"A CompactingStorage cannot be shared: {composition.UNSHARED}.")
 
     def state_dict(self) -> dict[str, Any]:
-        with self._table.store.lock:
-            return to_dict(saving.capture(self._table))
+        with self.table.store.lock:
+            return to_dict(saving.capture(self.table))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._restore(from_dict(state_dict))
-
-    def _restore(self, snapshot: Snapshot) -> None:
-        self._table = saving.restore(snapshot, stores.choices_of(self._table.store))
-        self.max_size, self._drawn = self._table.store.state.capacity, None
+        saving.load_into(self, from_dict(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:
             self._share_memory_()
-        store = self._table.store
+        store = self.table.store
         # The base class's two counters live in shared memory, and serve only other samplers.
         state = {name: value for name, value in vars(self).items() if not name.endswith("_value")}
         table = self.state_dict(), Choices(store.device, None, store.backend, store.retention)
-        return state | {"_table": table, "_drawn": None, "_rng": None}
+        del state["table"]
+        return state | {"_table": table, "_rng": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved, choices = state["_table"]
-        super().__setstate__(state | {"_table": saving.restore(from_dict(saved), choices)})
+        state = {name: value for name, value in state.items() if name not in ("_table", "_drawn")}
+        super().__setstate__(state | {"table": saving.restore(from_dict(saved), choices)})
 
     def __repr__(self) -> str:
-        store = self._table.store
+        store = self.table.store
         return (
             f"CompactingStorage({len(self):,} of {self.max_size:,} rows, device='{self.device}', "
             f"ndim={self.ndim}, priority={store.priority}, retention={store.retention})"
         )
 
 
-def _entry(buffer: Any) -> str:
+def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
+    """Store rows that have that many leading axes, and return their indices in that shape."""
+    buffer, table = composition.check_buffers(storage), storage.table
+    data = _stacked(data) if axes and isinstance(data, list) else data
+    if is_tensor_collection(data):
+        if axes and not data.ndim:
+            raise ValueError("data has batch_size []. Give it a batch axis, or pass it to add.")
+        axes = min(axes, data.ndim)
+    nodes, columns = table.structure.split(data, axes, _ADDED if buffer is not None else ())
+    lead = _batch_shape(columns, axes)
+    if not (count := lead.numel()):
+        return torch.empty(lead, dtype=torch.int64, device=storage.device)
+    if axes == 2:
+        # By time first, so that the newest rows are every env's newest.
+        columns = {name: t.transpose(0, 1).flatten(0, 1) for name, t in columns.items()}
+    rows = {name: t.unsqueeze(0) if axes else t[None, None] for name, t in columns.items()}
+    entry = None if buffer is None else _priority_column(buffer)
+    with table.store.lock:
+        if count > 1 and entry in columns and table.compacts_for(count):
+            # TorchRL reports a batch's errors only after the write. This write compacts, so it
+            # must rank the new rows by them now.
+            sampler = composition.sampler_of(buffer)
+            errors = one_each(columns[entry].detach(), torch.Size([count]), sampler.reduction)
+            default = table.store.default_error()
+            index = table.append(nodes, rows, count, entry, errors)
+            # Then the rows get the default, as new ones do, in case TorchRL never reports them
+            # (`update_priority=False`). Indices of rows that are gone already are replaced by the
+            # newest, since filtering them out would wait for a GPU.
+            sampler.update_priority(index.where(table.holds(index), index[-1]), default)
+        else:
+            index = table.append(nodes, rows, count, entry)
+    return index if axes == 1 else index.view(lead[::-1]).t().contiguous()
+
+
+def one_each(errors: Tensor, shape: torch.Size, reduction: str) -> Tensor:
+    """One error for each index of that shape, reduced from several if need be."""
+    if errors.numel() == 1:
+        return errors.reshape(()).expand(shape)
+    if errors.shape in (shape, (*shape, 1), (1, *shape)):
+        return errors
+    if errors.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"priority has shape {list(errors.shape)}, but index has {list(shape)}. "
+            "Pass one for each index, or a single number for all."
+        )
+    return _reduce(errors.reshape(shape.numel(), -1), reduction, dim=1)
+
+
+def _priority_column(buffer: Any) -> str:
     """The name of the column that holds a buffer's `priority_key`."""
     key = buffer.priority_key
     return ROOT + "".join([f"[{part!r}]" for part in ((key,) if isinstance(key, str) else key)])
@@ -287,7 +277,7 @@ def _stacked(rows: list[Any]) -> Any:
         ) from error
 
 
-def _lead(columns: Mapping[str, Tensor], axes: int) -> torch.Size:
+def _batch_shape(columns: Mapping[str, Tensor], axes: int) -> torch.Size:
     if not columns:
         raise ValueError("data has no values to store. Pass rows with at least one tensor.")
     lead = next(iter(columns.values())).shape[:axes]

@@ -1,6 +1,6 @@
 """TensorDicts, tensorclasses and pytrees as named columns, and back.
 
-`replaycompact.nest` will not do here, since TorchRL's rows have nested batch sizes, strings and
+`base.nest` will not do here, since TorchRL's rows have nested batch sizes, strings and
 lists, and may gain entries.
 """
 
@@ -53,7 +53,7 @@ class Structure:
     def split(
         self, data: Any, axes: int, without: tuple[str, ...]
     ) -> tuple[dict[str, Node], dict[str, Tensor]]:
-        """The nodes and columns of rows with that many leading axes, less some top entries."""
+        """The nodes and columns of rows with that many leading axes, less the keys in `without`."""
         nodes: dict[str, Node] = {}
         columns: dict[str, Tensor] = {}
 
@@ -136,7 +136,8 @@ class Structure:
         if kind == "namedtuple":
             return _namedtuple(detail, keys)(**entries)
         # The columns are known to agree, and TensorDict's checks would cost more than the draw.
-        rows = TensorDict._new_unsafe(entries, batch_size=lead + shape, device=device, nested=False)
+        unchecked = TensorDict._new_unsafe  # noqa: SLF001
+        rows = unchecked(entries, batch_size=lead + shape, device=device, nested=False)
         if kind == "tensorclass":
             return _tensorclass(detail).from_tensordict(rows)
         if detail:
@@ -154,9 +155,10 @@ class Structure:
 def _branch(name: str, value: Any, axes: int) -> tuple[str, Any, tuple[int, ...], str] | None:
     """A container's kind, entries, further batch axes and class."""
     if type(value) is TensorDict:
-        return "tensordict", value._tensordict, tuple(value.batch_size[axes:]), _names(value, axes)
+        entries = value._tensordict  # noqa: SLF001
+        return "tensordict", entries, tuple(value.batch_size[axes:]), _names(value, axes)
     if is_tensorclass(value):
-        entries = _entries(name, value._tensordict)
+        entries = _entries(name, value._tensordict)  # noqa: SLF001
         return "tensorclass", entries, tuple(value.batch_size[axes:]), _registered(type(value))
     if isinstance(value, TensorDictBase):
         entries = _entries(name, value)

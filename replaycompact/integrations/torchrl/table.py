@@ -23,12 +23,15 @@ FIRST_INDEX = 10**12
 
 @dataclass
 class Table:
-    """The caller holds the buffer's lock."""
+    """A store, and the structure that its rows came in. The caller holds the buffer's lock."""
 
     store: RowStore
     structure: Structure = field(default_factory=Structure)
     base: int = FIRST_INDEX  # the index of key 0
 
+    # The last draw's columns and indices. TorchRL asks the sampler for indices and then the
+    # storage for their rows, but the store gives both at once.
+    drawn: tuple[list[Tensor], Tensor] | None = field(default=None, init=False)
     # The rows ever written, or None until the device is asked, as after a write that raised.
     _written: int | None = field(default=None, init=False)
 
@@ -51,15 +54,15 @@ class Table:
         nodes: dict[str, Node],
         columns: dict[str, Tensor],
         count: int,
-        optional: str | None,
+        error_column: str | None,
         errors: Tensor | None = None,
     ) -> Tensor:
-        """Store `[1, count, ...]` columns, of which `optional` may be absent. Returns indices."""
+        """Store `[1, count, ...]` columns and return their indices. `error_column` is optional."""
         store, layout, merged = self.store, self.store.layout, None
         if layout is None or nodes != self.structure.nodes:
             merged, layout = self.structure.merged(nodes), self._widened(columns, 2)
             for name, (_, (column,)) in layout.fields.items():
-                if name == optional and name not in columns:
+                if name == error_column and name not in columns:
                     blank = torch.full((), _blank(column.dtype, True), dtype=column.dtype)
                     columns[name] = blank.expand(1, count, *column.shape)
                 elif name not in columns:
@@ -76,7 +79,7 @@ class Table:
         if errors is not None:
             errors = moved(errors.reshape(1, count).float(), store.device).contiguous()
         if merged is not None:
-            self._adopt(merged, layout, optional)
+            self._adopt(merged, layout, error_column)
         written, self._written = self.written, None
         with store.lock:
             (store.write if count == 1 else store.extend)(Write(sources, count, errors))
@@ -95,18 +98,19 @@ class Table:
         self.store.packed_rows[slots] = packed
 
     def _widened(self, columns: Mapping[str, Tensor], axes: int) -> Layout:
+        """The store's layout, with a field added for each of `columns` that it lacks."""
         known = self.store.layout
         fields = known.fields if known else {}
         new = {name: Field.like(name, t, axes) for name, t in columns.items() if name not in fields}
         return Layout(fields | new) if new or known is None else known
 
-    def _adopt(self, nodes: dict[str, Node], layout: Layout, optional: str | None) -> None:
+    def _adopt(self, nodes: dict[str, Node], layout: Layout, error_column: str | None) -> None:
         """Make room for new entries, such as a policy's outputs after a spell of random actions."""
         store, known = self.store, self.store.layout
         size, old = 0, {}
         if known is not None and layout is not known:
             size, added = len(store), [name for name in layout.fields if name not in known.fields]
-            if unknown := [name for name in added if name != optional]:
+            if unknown := [name for name in added if name != error_column]:
                 warnings.warn(
                     f"The rows have the new entries {', '.join(unknown)}, which the {size:,} "
                     "stored rows lack. Those now hold zeros, or None for a string.",
@@ -123,7 +127,7 @@ class Table:
                 if name in old:
                     view.copy_(old[name])
                 else:
-                    view.fill_(_blank(view.dtype, name == optional))
+                    view.fill_(_blank(view.dtype, name == error_column))
             self.structure.nodes = nodes
 
         if layout is known:
@@ -141,16 +145,18 @@ class Table:
             columns = [view[at] for view in layout.views(self.store.packed_rows[:size])]
         return columns, self.store.state.keys[:size][slots] + self.base
 
-    def draw(self, size: int) -> tuple[list[Tensor], Tensor, Tensor]:
-        """Columns, indices and weights."""
+    def draw(self, size: int) -> tuple[Tensor, Tensor]:
+        """Indices and weights. The rows wait in `drawn`."""
         store, device = self.store, self.store.device
         columns = store.require_rows().empty(size, device)
         weight = torch.empty(size, dtype=torch.float32, device=device)
         index = torch.empty(size, dtype=torch.int64, device=device)
         store.sample(columns, weight, index, None)
-        return columns, index.add_(self.base), weight
+        self.drawn = columns, index.add_(self.base)
+        return index, weight
 
     def integers(self, index: Any) -> Tensor:
+        """Indices, slots or a mask of all rows, as int64 on the store's device."""
         given = as_tensor("index", index)
         if given.dtype == torch.bool and given.shape == (len(self.store),):
             given = given.nonzero()[:, 0]
@@ -164,7 +170,7 @@ class Table:
         return moved(given.long(), self.store.device)
 
     def keys(self, index: Tensor) -> Tensor:
-        """The keys for indices or slots. One that names no row has no row's key."""
+        """The keys for indices or slots. Where there is no such row, the key matches none."""
         if index.is_cpu and index.numel() and index.numpy().min() >= FIRST_INDEX:
             return index - self.base
         state = self.store.state
@@ -181,6 +187,7 @@ class Table:
         return self.store.find(index - self.base) >= 0
 
     def slots(self, index: Any) -> Tensor:
+        """As `find`, for any form of index, but a missing row is an error."""
         if isinstance(index, slice):
             return torch.arange(*index.indices(len(self.store)), device=self.store.device)
         index = self.integers(index)

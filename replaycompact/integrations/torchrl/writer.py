@@ -12,13 +12,13 @@ from torchrl.data import Writer
 
 from ...base import checks
 from ...checkpoint.archive import replacing
-from .storage import CompactingStorage
+from .storage import CompactingStorage, append
 
 
 class CompactingWriter(Writer):
     """Appends to a `CompactingStorage`, and returns each new row's lifelong `index`."""
 
-    _goes_by_key = True
+    _goes_by_key = True  # for `composition.check_parts`
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,14 +40,14 @@ class CompactingWriter(Writer):
         return self._write(data, self._storage.ndim)
 
     def _write(self, data: Any, axes: int) -> Tensor:
-        index = self._storage._append(data, axes)
+        index = append(self._storage, data, axes)
         self._write_count += index.numel()
         return index
 
     @property
     def _cursor(self) -> int:
         """The slot after the newest row, under the name that TorchRL's writers give it."""
-        table = self._storage._table
+        table = self._storage.table
         state = table.store.state
         return table.written % state.slots if state.ring else len(table.store)
 

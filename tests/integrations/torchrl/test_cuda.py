@@ -66,7 +66,7 @@ class Calls:
 @pytest.mark.parametrize("source", ["cuda", "cpu"])
 def test_the_main_job(source, method):
     adapter = Calls(source, method)
-    assert adapter.rb.storage._table.store.backend == "triton"
+    assert adapter.rb.storage.table.store.backend == "triton"
     main_job.check_the_main_job(adapter)
 
 
@@ -89,7 +89,7 @@ def test_a_collector_fills_it_and_a_loss_reports_its_errors(storage):
         recorded = rb.storage.priorities(batch["index"]).cuda()
         torch.testing.assert_close(recorded, batch["td_error"].reshape(-1))
     collector.shutdown()
-    assert rb.storage._table.store.backend == ("triton" if storage == "cuda" else "numba")
+    assert rb.storage.table.store.backend == ("triton" if storage == "cuda" else "numba")
     assert (rb.storage.stats()["compactions"], len(rb)) == (1, SLOTS // 2 + 2)
 
 
