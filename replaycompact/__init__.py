@@ -14,8 +14,7 @@ from .priority import LossAdjusted, Proportional, Uniform
 from .retention import KeepNewest, KeepRandom, KeepTop, Retention, Rows
 from .sequences.buffer import SequenceBuffer
 from .sequences.windows import SequenceBatch
-from .simulation.delay import DelayBuffer
-from .simulation.history import HistoryBuffer
+from .simulation.history import DelayBuffer, HistoryBuffer
 
 __all__ = [
     "BackgroundWriter",

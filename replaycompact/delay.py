@@ -1,3 +1,3 @@
 """Older pickles look for `DelayBuffer` here."""
 
-from .simulation.delay import DelayBuffer as DelayBuffer
+from .simulation.history import DelayBuffer as DelayBuffer

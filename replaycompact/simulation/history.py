@@ -1,4 +1,4 @@
-"""`HistoryBuffer`: each env's last few frames, for a simulator's inner loop.
+"""Each env's last few frames, read as a window (`HistoryBuffer`) or late (`DelayBuffer`).
 
 All state is on the device and at fixed addresses, so a CUDA graph can replay any call.
 """
@@ -20,12 +20,8 @@ from ..base.versions import increment_versions
 from .on_torch import shift as plain_shift
 
 
-class HistoryBuffer:
-    """The last `length` frames of each env. The first `append` fixes their shape and dtype.
-
-    Args:
-        backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
-    """
+class _Frames:
+    """What both buffers are made of: each env's last `length` frames, oldest first."""
 
     def __init__(
         self,
@@ -50,20 +46,8 @@ class HistoryBuffer:
         self._rows = zeros(envs, torch.int64, device)
         self._chosen, self._valid = zeros(envs, torch.bool, device), zeros(1, torch.bool, device)
 
-    def append(self, data: Any, *, mask: Any = None) -> None:
-        """Copy in one frame, `[envs, ...]`. An env's first since a reset fills its whole history.
-
-        Args:
-            mask: False where an env takes no frame, and keeps its history as it is.
-        """
-        data = as_tensor("data", data)
-        if mask is not None:
-            mask = self._flags("mask", as_tensor("mask", mask))
-        if (data.shape, data.dtype, data.device) != self._form:
-            data = self._conform(data)
-        self._shift(data, mask)
-
     def _conform(self, data: Tensor) -> Tensor:
+        """`data` in the frames' shape, dtype and device. The first that passes allocates them."""
         frames = self._allocate(data) if self._frames is None else self._frames
         data = cast("data", shaped("data", data, (self._envs,), frames.shape[2:]), frames.dtype)
         if data.device != self._device:
@@ -98,28 +82,9 @@ class HistoryBuffer:
                 mask = self._chosen.zero_().index_fill_(0, ids, True)
             self._shift(None, mask)
 
-    def window(self) -> Tensor:
-        """Contiguous `[envs, length, ...]`, oldest first.
-
-        This is the buffer's own memory, which each `append` and `reset` changes.
-        """
-        if self._frames is None:
-            raise RuntimeError("The history is empty, and its shape unknown. Append a frame first.")
-        return self._frames
-
-    def at(self, lags: Any, *, out: Tensor | None = None) -> Tensor:
-        """`[envs, ...]`: each env's frame from `lags` appends ago, or its first if it has fewer.
-
-        Args:
-            lags: One integer, or one for each env, below `length`. 0 is the newest frame.
-            out: A tensor to fill, instead of allocating a new one.
-        """
-        self._check_out(out, self.window())
-        self._put("lags", lags, self._rows)
-        return self._pick(torch.sub(self._newest, self._rows, out=self._rows), out)
-
     def _pick(self, rows: Tensor, out: Tensor | None) -> Tensor:
-        frames = self.window().flatten(0, 1)
+        assert self._frames is not None
+        frames = self._frames.flatten(0, 1)
         if out is None:
             return frames.index_select(0, rows)
         return torch.index_select(frames, 0, rows, out=out)
@@ -138,7 +103,7 @@ class HistoryBuffer:
         if out.requires_grad:
             raise ValueError("out requires grad, which the frames do not keep. Pass out.detach().")
 
-    def _put(self, name: str, value: Any, to: Tensor) -> Tensor:
+    def _fill_lags(self, name: str, value: Any, to: Tensor) -> Tensor:
         """Fill `to` with lags, which on a GPU are clamped, since checking them would wait."""
         most = self._length - 1
         if isinstance(value, int):
@@ -170,7 +135,8 @@ class HistoryBuffer:
             message = f"{name} has a 0 or 1 for each env, but integers are ids. Pass {name}.bool()."
             if not on_host(ids):
                 beyond = torch.gt(moved, 1, out=self._chosen)
-                torch._assert_async(torch.any(beyond, 0, keepdim=True, out=self._valid), message)
+                valid = torch.any(beyond, 0, keepdim=True, out=self._valid)
+                torch._assert_async(valid, message)  # noqa: SLF001
             elif ids.numpy().max() <= 1:
                 raise ValueError(message)
         return None, moved
@@ -181,23 +147,13 @@ class HistoryBuffer:
         return flags_(self._chosen, name, mask)
 
     def _shift(self, data: Tensor | None, mask: Tensor | None) -> None:
+        assert self._frames is not None
         if is_dynamo_compiling():
-            # After an in-place operator, Inductor would return the frames for a clone of them.
-            plain_shift(self.window(), self._lengths, data, mask)
+            # Plain torch, since after an in-place custom operator, Inductor would compile
+            # `window().clone()` to return the frames themselves.
+            plain_shift(self._frames, self._lengths, data, mask)
         else:
-            _shift(self.window(), self._lengths, data, mask, self._backend)
-
-    def __repr__(self) -> str:
-        return f"HistoryBuffer({self._length}, {self._envs}, '{self._device}')"
-
-    @property
-    def lengths(self) -> Tensor:
-        """int64 `[envs]`: the frames appended since each env's reset, up to `length`. An alias."""
-        return self._lengths
-
-    @property
-    def length(self) -> int:
-        return self._length
+            _shift(self._frames, self._lengths, data, mask, self._backend)
 
     @property
     def num_envs(self) -> int:
@@ -206,6 +162,143 @@ class HistoryBuffer:
     @property
     def device(self) -> torch.device:
         return self._device
+
+
+class HistoryBuffer(_Frames):
+    """The last `length` frames of each env. The first `append` fixes their shape and dtype.
+
+    Args:
+        backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
+    """
+
+    def append(self, data: Any, *, mask: Any = None) -> None:
+        """Copy in one frame, `[envs, ...]`. An env's first since a reset fills its whole history.
+
+        Args:
+            mask: False where an env takes no frame, and keeps its history as it is.
+        """
+        data = as_tensor("data", data)
+        if mask is not None:
+            mask = self._flags("mask", as_tensor("mask", mask))
+        if (data.shape, data.dtype, data.device) != self._form:
+            data = self._conform(data)
+        self._shift(data, mask)
+
+    def window(self) -> Tensor:
+        """Contiguous `[envs, length, ...]`, oldest first.
+
+        This is the buffer's own memory, which each `append` and `reset` changes.
+        """
+        if self._frames is None:
+            raise RuntimeError("The history is empty, and its shape unknown. Append a frame first.")
+        return self._frames
+
+    def at(self, lags: Any, *, out: Tensor | None = None) -> Tensor:
+        """`[envs, ...]`: each env's frame from `lags` appends ago, or its first if it has fewer.
+
+        Args:
+            lags: One integer, or one for each env, below `length`. 0 is the newest frame.
+            out: A tensor to fill, instead of allocating a new one.
+        """
+        self._check_out(out, self.window())
+        self._fill_lags("lags", lags, self._rows)
+        return self._pick(torch.sub(self._newest, self._rows, out=self._rows), out)
+
+    def __repr__(self) -> str:
+        return f"HistoryBuffer({self._length}, {self._envs}, '{self._device}')"
+
+    @property
+    def lengths(self) -> Tensor:
+        """int64 `[envs]`: the frames appended since each env's reset, up to `length`. No copy."""
+        return self._lengths
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+
+class DelayBuffer(_Frames):
+    """Delays a signal by 0 to `max_delay` steps, chosen for each env. All delays start at 0.
+
+    Args:
+        backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
+    """
+
+    def __init__(
+        self,
+        max_delay: int,
+        num_envs: int,
+        device: torch.device | str = "cpu",
+        *,
+        backend: str | None = None,
+    ) -> None:
+        length = checks.integer("max_delay", max_delay, 0) + 1
+        super().__init__(length, num_envs, device, backend=backend)
+        self._delays = zeros(self._envs, torch.int64, self._device)
+        # Where each env's delayed frame lies, as in `_newest`.
+        self._delayed = zeros(self._envs, torch.int64, self._device).copy_(self._newest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_history" in state:  # older pickles keep the frames in a `HistoryBuffer`
+            own = {"_delays": state["_delays"], "_delayed": state["_rows"]}
+            state = vars(state["_history"]) | own
+        vars(self).update(state)
+
+    def step(self, data: Any, *, out: Tensor | None = None) -> Tensor:
+        """Take `[envs, ...]`, and return what each env was given its delay ago.
+
+        Until that many steps have passed since its reset, an env gets its first value.
+
+        Args:
+            out: A tensor to fill, instead of allocating a new one. It may be `data`.
+        """
+        if out is not None:
+            frames = self._frames
+            self._check_out(out, as_tensor("data", data)[:, None] if frames is None else frames)
+        data = as_tensor("data", data)
+        if (data.shape, data.dtype, data.device) != self._form:
+            data = self._conform(data)
+        self._shift(data, None)
+        return self._pick(self._delayed, out)
+
+    def set_delays(self, delays: Any, *, mask_or_ids: Any = None) -> None:
+        """Change the delays of all envs or some, from the next `step` on.
+
+        Args:
+            delays: One integer, or one for each env. With ids, one for each id.
+            mask_or_ids: As for `reset`.
+        """
+        mask, ids = self._selection(mask_or_ids)
+        if ids is not None and len(ids) > self.num_envs:
+            raise ValueError(f"mask_or_ids has {len(ids)} ids. Name each env at most once.")
+        given = self._fill_lags("delays", delays, self._rows[: None if ids is None else len(ids)])
+        if ids is not None:
+            self._delays.index_copy_(0, ids, given)
+        elif mask is not None:
+            torch.where(mask, given, self._delays, out=self._delays)
+        else:
+            self._delays.copy_(given)
+        torch.sub(self._newest, self._delays, out=self._delayed)
+
+    def reset(self, mask_or_ids: Any = None) -> None:
+        """Forget the values on their way to some envs, or to all. Their delays stay.
+
+        Args:
+            mask_or_ids: A bool or float mask `[envs]`, or integer ids, or a slice.
+        """
+        super().reset(mask_or_ids)
+
+    def __repr__(self) -> str:
+        return f"DelayBuffer({self.max_delay}, {self.num_envs}, '{self.device}')"
+
+    @property
+    def delays(self) -> Tensor:
+        """int64 `[envs]`, as a copy. Change them with `set_delays`."""
+        return self._delays.clone()
+
+    @property
+    def max_delay(self) -> int:
+        return self._length - 1
 
 
 def _integers(name: str, tensor: Tensor, most: int) -> Tensor:

@@ -17,7 +17,7 @@ from ..kernels.on_numba.threads import parallel
 from ..kernels.on_numba.translate import helper
 
 BUNDLE = Bundle("history", __name__)
-_RUN = 8192  # bytes that slide at once, and are still in the first cache for the new frames
+_RUN = 8192  # bytes that slide at once, so that they are still in L1 when the new frames go in
 
 
 def shift(frames: Tensor, lengths: Tensor, data: Tensor | None, mask: Tensor | None) -> None:
@@ -72,7 +72,8 @@ def _shift(begin: int, end: int, job: int) -> None:
             for env in range(begin, stop):
                 lengths[env] = 0
         else:
-            # Neighbours slide as one. What spills from each into the last is overwritten below.
+            # Neighbouring envs slide in one copy. That puts each one's oldest frame in the newest
+            # place of the env before it, which the new frames then overwrite.
             _slide(start, start + size, (stop - begin) * block - size)
             least = length
             for env in range(begin, stop):

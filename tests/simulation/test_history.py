@@ -270,7 +270,7 @@ def test_a_step_changes_nothing_on_the_host(backend):
     """A replayed graph runs no Python, so it is right only if all that changes is in tensors."""
 
     def host_state(loop):
-        owners = loop.history, loop.delay, loop.delay._history
+        owners = loop.history, loop.delay
         values = [value for owner in owners for value in vars(owner).values()]
         return [value.data_ptr() if torch.is_tensor(value) else value for value in values]
 
