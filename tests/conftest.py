@@ -9,9 +9,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import replaycompact as rc
-from replaycompact.base.versions import COMPILES_CALLS
+from replaycompact.base.versions import COMPILES_CALLS, OLDEST_TRITON
 
 compiles_calls = pytest.mark.skipif(not COMPILES_CALLS, reason="needs a newer torch")
+
+
+def triton_or_skip():
+    """Triton, unless it is missing or older than the kernels need, as torch 2.4's is."""
+    return pytest.importorskip("triton", minversion=".".join(map(str, OLDEST_TRITON)))
 
 
 class Backend(NamedTuple):
@@ -39,11 +44,13 @@ else:
 def backend(request):
     """Every back end: Triton on the GPU if there is one, else in its interpreter."""
     if request.param.name == "triton":
-        pytest.importorskip("triton")
+        triton_or_skip()
     return request.param
 
 
 @pytest.fixture(params=[b for b in BACKENDS if not b.interpreted], ids="-".join)
 def fast_backend(request):
     """Every back end that can run thousands of operations."""
+    if request.param.name == "triton":
+        triton_or_skip()
     return request.param

@@ -1,4 +1,7 @@
-"""In-place compaction of arrays that the caller owns."""
+"""In-place compaction of arrays that the caller owns.
+
+A *hole* is a slot below `keep` whose row is evicted, and a *mover* is a kept row from above it.
+"""
 
 from ..kernels import warm_up_cpu_compaction
 from ..kernels.spans import Array

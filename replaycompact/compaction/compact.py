@@ -16,11 +16,10 @@ from ..base.versions import increment_versions
 from ..kernels import load_backend
 from ..kernels.spans import Array, Scores, Span
 from ..kernels.workspace import Workspace
-from .slide import is_contiguous, slid_view, slide_
-from .targets import checked
-from .trees import arrays_in, map_arrays
+from .targets import arrays_in, checked, map_arrays
 
 Tensors = TypeVar("Tensors")
+STAGING_BYTES = 1 << 21
 
 
 def compact_(
@@ -71,7 +70,7 @@ def compact_(
 
 
 def kept_view(array: Any, keep: int, contiguous: bool) -> Any:
-    return slid_view(array, keep) if contiguous else array[:, :keep]
+    return _slid_view(array, keep) if contiguous else array[:, :keep]
 
 
 def compact_named_(
@@ -122,7 +121,7 @@ def compact_named_(
     kernels.move(kernels.select(ranking, keep, lengths, workspace), spans, both_ways)
     if contiguous:
         for array in {Span.of(a)[:5]: a for a in arrays.values() if a.nbytes}.values():
-            slide_(array, keep, workspace)
+            _slide_(array, keep, workspace)
     return keep
 
 
@@ -131,6 +130,7 @@ def compact_named_(
     "bool exchange, bool contiguous, Tensor? workspace, str? backend) -> ()"
 )
 def _compact(names: str, tensors: list[Tensor], keep: int, *options: Any) -> None:
+    """`compact_named_` as an operator, which `torch.compile` calls without tracing it."""
     scores_name, keep_name, *labels = names.split("\n")
     magnitude, lengths, exchange, contiguous, handle, backend = options
     compact_named_(
@@ -162,3 +162,47 @@ def _lengths(
         return given
     staged = workspace.take("lengths", envs, torch.int64, device)[:envs]
     return staged.copy_(given.reshape(-1), non_blocking=may_not_wait(given, device))
+
+
+def is_contiguous(array: Array) -> bool:
+    return array.is_contiguous() if isinstance(array, Tensor) else array.flags.c_contiguous
+
+
+def _slid_view(array: Any, keep: int) -> Any:
+    """Where `_slide_` leaves a contiguous array's kept rows."""
+    envs, slots, *row = array.shape
+    return array.reshape(envs * slots, *row)[: envs * keep].reshape(envs, keep, *row)
+
+
+def _slide_(array: Array, keep: int, workspace: Workspace) -> None:
+    """Slide each lane's first `keep` rows together, to the front of a contiguous array."""
+    if isinstance(array, Tensor):
+        flat = array.new_empty(0, dtype=torch.uint8).set_(
+            array.untyped_storage(), array.storage_offset() * array.itemsize, (array.nbytes,), (1,)
+        )
+    else:
+        flat = torch.from_numpy(np.asarray(array).reshape(-1).view(np.uint8))
+    envs, slots = array.shape[:2]
+    lanes = flat.view(envs, -1)
+    block = lanes.shape[1] // slots * keep
+    gap = lanes.shape[1] - block
+    staging = workspace.take("staging", min(STAGING_BYTES, len(flat)), torch.uint8, flat.device)
+
+    def shift(start: int, source: Tensor, direct: bool) -> None:
+        if not direct:
+            source = staging[: source.numel()].view(source.shape).copy_(source)
+        flat[start : start + source.numel()].view(source.shape).copy_(source)
+
+    # Lane e moves down by e gaps. A piece no longer than that does not overlap its own source, and
+    # is copied directly. While the distance is shorter than `staging`, pieces go through that.
+    env = 1
+    while env < envs:
+        distance = env * gap
+        reach = max(distance, len(staging))
+        if count := min(reach // block, envs - env):
+            shift(env * block, lanes[env : env + count, :block], count * block <= distance)
+        else:
+            for done in range(0, block, reach):
+                piece = lanes[env, done : min(done + reach, block)]
+                shift(env * block + done, piece, len(piece) <= distance)
+        env += count or 1

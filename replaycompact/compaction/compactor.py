@@ -12,8 +12,7 @@ from torch import Tensor
 from ..base import checks
 from ..kernels.spans import Array
 from ..kernels.workspace import Workspace
-from .compact import compact_named_, kept_view
-from .slide import is_contiguous
+from .compact import compact_named_, is_contiguous, kept_view
 
 Five = tuple[Any, Any, Any, Any, Any]
 

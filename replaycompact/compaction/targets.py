@@ -1,8 +1,9 @@
-"""Checking the arrays to compact, and refusing those that cannot be changed in place."""
+"""Finding the arrays to compact, and refusing those that cannot be changed in place."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,7 +13,52 @@ from torch import Tensor
 
 from ..base import checks
 from ..base.devices import CPU
+from ..base.nest import is_tensordict
 from ..kernels.spans import Array, Span
+
+_ARRAYS = Tensor, np.ndarray
+
+
+def arrays_in(tree: Any, name: str) -> dict[str, Array]:
+    """Every array in a nested structure, under the expression that reaches it."""
+    if isinstance(tree, _ARRAYS):
+        return {name: tree}
+    if isinstance(tree, (tuple, list)):
+        items: Any = enumerate(tree)
+    elif is_tensordict(tree):
+        if not isinstance(tree, sys.modules["tensordict"].TensorDict):
+            raise TypeError(
+                f"{name} is a {type(tree).__name__}, which may hand out copies of its entries, so "
+                f"it cannot be changed in place. Compact and keep {name}.to_tensordict() instead."
+            )
+        items = tree.items()
+    elif isinstance(tree, Mapping):
+        items = tree.items()
+    else:
+        raise TypeError(
+            f"{name} is a {type(tree).__name__}. Pass torch tensors or NumPy arrays, alone or in "
+            "tuples, lists, dicts and TensorDicts."
+        )
+    found: dict[str, Array] = {}
+    for key, value in items:
+        found.update(arrays_in(value, f"{name}[{key!r}]"))
+    return found
+
+
+def map_arrays(tree: Any, change: Callable[[Any], Any], keep: int) -> Any:
+    """The same structure around changed arrays, which have `keep` slots."""
+    if isinstance(tree, _ARRAYS):
+        return change(tree)
+    if isinstance(tree, (tuple, list)):
+        values = [map_arrays(value, change, keep) for value in tree]
+        return getattr(type(tree), "_make", type(tree))(values)
+    entries = {key: map_arrays(value, change, keep) for key, value in tree.items()}
+    if not is_tensordict(tree):
+        return entries
+    shape = [keep if axis == 1 else size for axis, size in enumerate(tree.batch_size)]
+    names = tree.names if any(tree.names) else None
+    return type(tree)(entries, batch_size=shape, device=tree.device, names=names)
+
 
 # Whether each dtype of score is signed, and the bits of its infinity.
 _FORMATS = {
@@ -33,7 +79,7 @@ class Targets(NamedTuple):
     slots: int
     device: torch.device
     score_format: tuple[bool, int]
-    # Each distinct piece of memory: the number of its first array, and its `Span` but the owner.
+    # Each distinct piece of memory: its first array's number, and its `Span` without `owner`.
     places: tuple[tuple[int, tuple[Any, ...]], ...]
 
 

@@ -14,8 +14,7 @@ from ..base import checks, inputs
 from ..compaction import Array, Workspace, warm_up_cpu_compaction
 from ..compaction.compact import compact_named_
 from ..compaction.compactor import Five, InplacePERCompactor
-from ..compaction.targets import device_of
-from ..compaction.trees import map_arrays
+from ..compaction.targets import device_of, map_arrays
 from . import _stock
 
 __all__ = ["CleanRLReplayBufferInplaceHook", "buffer_td_errors", "compact_buffer"]

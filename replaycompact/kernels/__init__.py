@@ -24,7 +24,11 @@ class Backend(Protocol):
     def select(
         self, scores: Scores, keep: int, lengths: Tensor | None, workspace: Workspace
     ) -> Plan:
-        """Pair each lane's holes below `keep` with its kept rows above, for 0 < keep < slots."""
+        """Plan a compaction to `keep` rows, for 0 < keep < slots.
+
+        Each *hole*, a slot below `keep` whose row goes, is paired with a *mover*, a row from above
+        that stays.
+        """
 
     def move(self, plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
         """Copy each mover into its hole, or exchange the two, in every span."""
@@ -44,13 +48,13 @@ class Backend(Protocol):
         """The position of each key's row, or -1 where it is gone."""
 
     def update(self, state: State, keys: Tensor, errors: Tensor) -> None:
-        """Set the rows' errors, the largest where a key repeats, and count what cannot land."""
+        """Set the rows' errors, the largest where a key repeats, and count those refused."""
 
     def rank(self, state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
         """Fill int64 `ranks[envs, slots]` so that the rows to keep rank highest.
 
-        The upper half is the score: `BY_ERROR`, `BY_RANDOM` or int32 `[envs, slots]`, and the
-        maximum for each lane's `recent` newest rows. The lower half falls with age.
+        The upper 32 bits are the score: `BY_ERROR`, `BY_RANDOM` or int32 `[envs, slots]`, and the
+        maximum for each lane's `recent` newest rows. The lower 32 fall with age.
         """
 
     def rebuild_index_and_tree(self, state: State) -> None:
@@ -78,7 +82,7 @@ def warm_up(backend: str, state: State, row: Row, packages: Collection[str]) -> 
         packages: The features whose kernels it will call too.
     """
     if backend != "torch":
-        importlib.import_module(f".on_{backend}.warm", __name__).warm_up(state, row, packages)
+        importlib.import_module(f".on_{backend}", __name__).warm_up(state, row, packages)
 
 
 def warm_up_cpu_compaction() -> None:

@@ -105,7 +105,7 @@ class Plan(NamedTuple):
     counts: Tensor
     envs: int
     slots: int
-    pitch: int
+    pitch: int  # the room for each lane's holes, and for its movers
     most: int  # no count is larger
 
     @classmethod

@@ -19,13 +19,14 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.device], Tensor] = {}
-        # One that is made while tracing would be new at every call, which is as good as none.
+        # Compiled code names a workspace by its handle. One that is made inside such code would be
+        # new at every call, so it needs none.
         self.handle = None if torch.compiler.is_dynamo_compiling() else operators.issue_handle(self)
 
     @classmethod
     def for_one_call(cls) -> Workspace:
         """One without a handle, which takes longer to issue than a warm call takes to check."""
-        workspace = cls.__new__(cls)
+        workspace: Workspace = cls.__new__(cls)
         workspace._buffers, workspace.handle = {}, None
         return workspace
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import replaycompact as rc
-from replaycompact.compaction import slide
 from tests.compaction.model import assert_bytes, expected, raw
 
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64]
@@ -223,7 +222,7 @@ def test_lengths_in_any_form_are_left_alone(backend):
 @pytest.mark.parametrize("staging", [16, 200, 1 << 21])
 @pytest.mark.parametrize("keep", [1, 9, 19])
 def test_contiguous_slides_the_lanes_together(fast_backend, monkeypatch, staging, keep):
-    monkeypatch.setattr(slide, "STAGING_BYTES", staging)
+    monkeypatch.setattr("replaycompact.compaction.compact.STAGING_BYTES", staging)
     rng, device = np.random.default_rng(keep), fast_backend.device
     fields = [
         noise(rng, (24, 20, 3), torch.float32, device)[1:],

@@ -9,10 +9,10 @@ from torch.utils._pytree import tree_leaves
 
 import replaycompact as rc
 from replaycompact.base import devices
-from tests.conftest import BACKENDS
+from tests.conftest import BACKENDS, triton_or_skip
 from tests.core.test_compiled import assert_same, slow
 
-pytest.importorskip("triton")
+triton_or_skip()
 on_triton = pytest.mark.parametrize(
     "backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join
 )

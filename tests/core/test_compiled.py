@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import replaycompact as rc
 from replaycompact.base import versions
-from tests.conftest import BACKENDS, compiles_calls
+from tests.conftest import BACKENDS, compiles_calls, triton_or_skip
 
 pytestmark = compiles_calls
 
@@ -61,7 +61,7 @@ def learn(buffer, weights):
 )
 def test_a_learning_step_compiles_once_while_the_buffer_fills_and_compacts(backend, compiler):
     if backend.name == "triton":
-        pytest.importorskip("triton")
+        triton_or_skip()
     steps = 5 if backend.interpreted else 30
     ours, plain = (backend.buffer(8, num_envs=2, gamma=0.5) for _ in range(2))
     weights = torch.tensor([1.0, -2, 0.5], device=backend.device, requires_grad=True)

@@ -3,10 +3,10 @@
 import pytest
 
 import replaycompact as rc
-from tests.conftest import BACKENDS
+from tests.conftest import BACKENDS, triton_or_skip
 from tests.frames.streams import Stream, assert_same
 
-pytest.importorskip("triton")
+triton_or_skip()
 pytestmark = pytest.mark.parametrize(
     "backend", [b for b in BACKENDS if b.name == "triton"], ids="-".join
 )

@@ -15,7 +15,7 @@ import pytest
 
 import replaycompact as rc
 from replaycompact import precompile
-from replaycompact.kernels.on_numba import bundles, cache, fingerprint, native, tree
+from replaycompact.kernels.on_numba import bundles, cache, native, tree
 from replaycompact.kernels.on_numba.machine import at
 
 PACKAGE = Path(rc.__file__).parent
@@ -90,13 +90,13 @@ def test_the_key_covers_every_file_that_a_kernel_is_made_from(copy, monkeypatch)
         assert bundles.Bundle("edited", module.__name__).key() != module.BUNDLE.key()
     files -= features
 
-    monkeypatch.setattr(fingerprint.resources, "files", lambda _: copy)
-    keys = [fingerprint.fingerprint()]
+    monkeypatch.setattr(cache.resources, "files", lambda _: copy)
+    keys = [cache.fingerprint()]
     for name in [None, *files]:
         if name:
             (copy / name).write_text((copy / name).read_text() + "\n")
-        monkeypatch.setattr(fingerprint, "SOURCES", fingerprint._read_sources())
-        keys.append(fingerprint.fingerprint())
+        monkeypatch.setattr(cache, "SOURCES", cache._read_sources())
+        keys.append(cache.fingerprint())
     assert keys[0] == keys[1], "where a package lies must not matter"
     assert len(set(keys)) == 1 + len(files)
 
@@ -106,7 +106,7 @@ def test_the_key_covers_every_file_that_a_kernel_is_made_from(copy, monkeypatch)
     [
         (tree, "HUGE", 1.0),
         (numba, "__version__", "0.0.1"),
-        (fingerprint.llvmlite, "__version__", "0.0.1"),
+        (cache.llvmlite, "__version__", "0.0.1"),
         (native, "target", lambda real=native.target: (*real()[:2], "")),
     ],
     ids=["constant", "numba", "llvmlite", "processor"],
@@ -151,7 +151,7 @@ def test_a_cache_that_cannot_be_written_is_named_once(start, folder, monkeypatch
     if fault == "file as folder":
         folder.touch()
     elif fault == "folder as file":
-        (folder / f"test-{fingerprint.fingerprint()}.kernels").mkdir(parents=True)
+        (folder / f"test-{cache.fingerprint()}.kernels").mkdir(parents=True)
     else:
         monkeypatch.setattr(Path, "write_bytes", fail)
     first, warning = start()
@@ -204,6 +204,21 @@ def test_only_the_newest_versions_are_kept(folder, monkeypatch):
         cache.write("test", str(number), b"code")
         os.utime(folder / f"test-{number}.kernels", (number, number))
     assert sorted(path.stem for path in folder.iterdir()) == ["other-0", "test-2", "test-3"]
+
+
+def test_the_draft_of_a_killed_process_goes_once_it_is_old(start, folder):
+    start()
+    [code] = folder.iterdir()
+    with pytest.MonkeyPatch.context() as killed:
+        killed.setattr(Path, "replace", lambda *_: None)
+        killed.setattr(Path, "unlink", lambda *_: None)
+        for _ in range(2):
+            cache.write("other", "key", b"code")
+    old, young = set(folder.iterdir()) - {code}
+    for path in (old, code):
+        os.utime(path, (0, 0))
+    assert start() == []
+    assert set(folder.iterdir()) == {code, young}
 
 
 def test_the_command_names_the_folder_or_fails(folder, monkeypatch, capsys):

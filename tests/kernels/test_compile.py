@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
+from tests.conftest import triton_or_skip
+
+triton_or_skip()
 
 ROOT = Path(__file__).parents[2]
 SOURCES = "".join(

@@ -29,7 +29,7 @@ class Watch(TorchDispatchMode):
         launch = Kernel.__call__
 
         def record(kernel, *args, **options):
-            self.launches.append(kernel._jit.fn.__name__)
+            self.launches.append(kernel.jit.fn.__name__)
             self.launching = True  # the interpreter's own copies do not count
             launch(kernel, *args, **options)
             self.launching = False

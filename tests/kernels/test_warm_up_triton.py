@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import replaycompact as rc
-from tests.conftest import BACKENDS
+from tests.conftest import BACKENDS, triton_or_skip
 from tests.kernels.test_warm_up import BUFFERS, add
 
-triton = pytest.importorskip("triton")
+triton = triton_or_skip()
 from replaycompact.kernels.on_triton import launch, warm  # noqa: E402
 
 [TRITON] = [backend for backend in BACKENDS if backend.name == "triton"]
@@ -27,7 +27,7 @@ def test_the_rehearsal_asks_for_every_kernel_that_the_store_does(monkeypatch, ki
 
     def note(kernel, grid, device, *args, warps=4):
         dtypes = [getattr(args[i], "dtype", None) for i in kernel._tensors]
-        asked[device.type].add((kernel._jit.__name__, warps, kernel._constants(args), *dtypes))
+        asked[device.type].add((kernel.jit.__name__, warps, kernel._constants(args), *dtypes))
 
     buffer = TRITON.buffer(capacity, num_envs=2, retention=BUFFERS[kind]().retention)
     monkeypatch.setattr(launch.Kernel, "__call__", note)
@@ -39,7 +39,7 @@ def test_the_rehearsal_asks_for_every_kernel_that_the_store_does(monkeypatch, ki
     monkeypatch.setattr(buffer, "priorities", lambda keys: kernels.find(state, keys))
     use(buffer)
     warm.rehearse(state, (state.columns, state.row_bytes))
-    assert any(key[0] == "_settle" for key in asked[TRITON.device])
+    assert any(key[0] == "_rebuild" for key in asked[TRITON.device])
     assert asked[TRITON.device] <= asked["meta"]
 
 

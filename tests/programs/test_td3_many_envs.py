@@ -16,6 +16,7 @@ import replaycompact as rc
 from integrations.cleanrl import td3_many_envs as program
 from replaycompact.base import traceable
 from replaycompact.simulation import history
+from tests.conftest import triton_or_skip
 from tests.kernels.test_triton import READS, Watch
 
 LIBRARY = str(Path(rc.__file__).parent)
@@ -138,7 +139,7 @@ def test_at_4096_envs_our_calls_take_no_memory(fast_backend, monkeypatch):
     steps, store = steady_loop(fast_backend, monkeypatch, 21, slots=16, learning_starts=16)
     before = store.compactions
     if not on_gpu:
-        pytest.importorskip("triton")
+        triton_or_skip()
         with watched(fast_backend) as watch:
             list(islice(steps, 4))
         assert watch.faults == []

@@ -1,5 +1,10 @@
-"""The CPU kernels. They take raw addresses, so one compiled copy serves every layout."""
+"""The CPU kernels. They take raw addresses, so one compiled copy serves every layout.
 
+Most get their arguments as a *job*: a list of integers, which the kernel reads back with `words`.
+`translate`, `native`, `cache` and `bundles` turn them into machine code.
+"""
+
+from .bundles import warm_up
 from .move import move
 from .rank import rank, rebuild_index_and_tree
 from .sample import sample
@@ -17,5 +22,6 @@ __all__ = [
     "sample",
     "select",
     "update",
+    "warm_up",
     "write",
 ]

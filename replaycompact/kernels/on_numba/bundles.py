@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,9 +12,9 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from ...base import devices
 from ...base.versions import cached_property
-from .. import announce
+from .. import Row, announce, load_feature
+from ..state import State
 from . import cache, native
-from .fingerprint import fingerprint, source_of
 from .translate import argument_kinds, translate
 
 _C_TYPES: dict[str, Any] = {"int": ctypes.c_int64, "float": ctypes.c_double}
@@ -25,13 +25,13 @@ class Bundle:
 
     def __init__(self, name: str, module: str | None = None) -> None:
         self.name, self._module = name, module
-        self._source = source_of(module) if module else b""
+        self._source = cache.source_of(module) if module else b""
         self.functions: dict[str, Callable[..., None]] = {}
         self.addresses: dict[str, int] = {}  # empty until it is loaded
 
     def key(self) -> str:
         """What its machine code is cached under."""
-        return fingerprint(self._module, self._source)
+        return cache.fingerprint(self._module, self._source)
 
     def kernel(self, function: Callable[..., None]) -> Kernel:
         """Decorates a function of ints and floats that Python calls. It runs without the GIL."""
@@ -64,6 +64,7 @@ def load(*bundles: Bundle) -> None:
     if all(bundle.addresses for bundle in bundles):
         return
     with devices.compiling, global_compiler_lock, _no_garbage_collection():
+        cache.prune_drafts()
         keys = {bundle: bundle.key() for bundle in bundles if not bundle.addresses}
         cached = {bundle: cache.find(bundle.name, key) for bundle, key in keys.items()}
         if None in cached.values():
@@ -87,3 +88,9 @@ def _no_garbage_collection() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+def warm_up(state: State, row: Row, packages: Collection[str]) -> None:
+    """Load the bundles that a store needs. Its sizes and fields make no difference on a CPU."""
+    own = [ROWS] if state.ring else [ROWS, COMPACTION]
+    load(*own, *[load_feature(package, "numba").BUNDLE for package in packages])

@@ -1,6 +1,7 @@
 """Selection in lanes that are too long to hold, cut into chunks that threads share.
 
-A sample brackets the threshold. Each pass then counts the scores in the bracket into bins, and the
+The *threshold* is the least score that is kept. A random sample gives a *bracket*, a range of
+scores that probably holds it. Each pass then counts the scores in the bracket into bins, and the
 bracket shrinks to one bin, until it holds one value or few enough scores to gather. Most lanes
 take two such passes, and one more lists the moves.
 """
@@ -36,9 +37,9 @@ _ROOM = _BLOCK + SPARE
 _FEW = BINS // 2  # scores that fit, as uint64, where a chunk's int32 bins are
 _PART = 1 << 16  # the least slots that are worth a thread
 
-# A lane's words: its stage, and its bracket of `_LOW` to `_LOW + _SPAN`.
-_STAGE, _LOW, _SPAN, _LANE = range(4)
-_COUNT, _GATHER, _LIST, _SKIP = range(4)
+# A lane's words: its phase, and its bracket of `_LOW` to `_LOW + _SPAN`.
+_PHASE, _LOW, _SPAN, _LANE = range(4)
+_COUNT, _GATHER, _LIST, _SKIP = range(4)  # the phases: what the next pass does in a lane
 # A chunk's words, before its bins: scores above the bracket and in it, and then the ties that it
 # may keep and where its moves begin.
 _ABOVE, _INSIDE, _TIES, _FIRST, _HEAD = range(5)
@@ -51,11 +52,12 @@ def select_long(scores: Scores, job: list[int], workspace: Workspace) -> None:
     parts = max(1, min(-(-16 // envs), scores.slots // _PART))
     pitch = _LANE + 2 * parts * _CHUNK
     scratch = workspace.take("chunks", envs * pitch, torch.int64, scores.device)
-    stages, job = scratch.numpy()[: envs * pitch : pitch], [*job, scratch.data_ptr(), parts]
+    phases, job = scratch.numpy()[: envs * pitch : pitch], [*job, scratch.data_ptr(), parts]
     _bracket(envs, envs * _BLOCK * 64, job)
-    # A bracket that misses, six digits and a gather, unless another thread changes the scores.
+    # At worst the bracket misses, narrows six times and is gathered. The loop is bounded in case
+    # another thread changes the scores.
     for _ in range(8):
-        if stages.min() < _LIST:
+        if phases.min() < _LIST:
             _scan(2 * envs * parts, work, job)
             _narrow(envs, envs * parts * _CHUNK * 32, job)
     _scan(2 * envs * parts, work, [*job[:-1], -parts])
@@ -89,7 +91,7 @@ def _bracket(first: int, last: int, job: int) -> None:
     for env in range(first, last):
         scores, length, address = _lane(job, env)
         lane, at(counts, np.int32)[env] = at(address, np.uint64), 0
-        lane[_STAGE] = _COUNT if length > keep else _SKIP
+        lane[_PHASE] = _COUNT if length > keep else _SKIP
         if length > keep:
             size = min(length // 64 + 1, _BLOCK)
             for i in range(size):
@@ -114,8 +116,8 @@ def _scan(first: int, last: int, job: int) -> None:
         # The sides take turns, so that each thread has its share of both.
         (env, part), side = divmod(task >> 1, parts), task & 1
         scores, length, address = _lane(job, env)
-        stage = at(address, np.int64)[_STAGE]
-        if stage == _SKIP or (stage == _LIST) != listing:
+        phase = at(address, np.int64)[_PHASE]
+        if phase == _SKIP or (phase == _LIST) != listing:
             continue
         low, span = at(address, np.uint64)[_LOW], at(address, np.uint64)[_SPAN]
         head, bins, gathered = _chunk(address, side * parts + part)
@@ -139,7 +141,7 @@ def _scan(first: int, last: int, job: int) -> None:
                 above += bit_count(over & real)
                 while within:
                     value, within = block[i + lowest_bit(within)], within & (within - 1)
-                    if stage == _COUNT:
+                    if phase == _COUNT:
                         bins[(value - low) >> shift] += 1
                     elif inside < _FEW:
                         gathered[inside] = value
@@ -155,21 +157,22 @@ def _narrow(first: int, last: int, job: int) -> None:
     one = np.uint64(1)
     for env in range(first, last):
         address = _lane(job, env)[2]
-        lane, stage = at(address, np.uint64), at(address, np.int64)[_STAGE]
-        if stage >= _LIST:
+        lane, phase = at(address, np.uint64), at(address, np.int64)[_PHASE]
+        if phase >= _LIST:
             continue
         low, span, need, inside = lane[_LOW], lane[_SPAN], keep, 0
         for number in range(2 * parts):
             head = _chunk(address, number)[0]
             need, inside = need - head[_ABOVE], inside + head[_INSIDE]
+        # If the bracket missed, search all the scores above it, or else all those below.
         if need <= 0:
-            lane[_STAGE], lane[_LOW], lane[_SPAN] = _COUNT, low + span + one, ~(low + span + one)
+            lane[_PHASE], lane[_LOW], lane[_SPAN] = _COUNT, low + span + one, ~(low + span + one)
             continue
-        if need > inside or (stage == _GATHER and inside > _FEW):
-            lane[_STAGE], lane[_LOW], lane[_SPAN] = _COUNT, 0, low - one
+        if need > inside or (phase == _GATHER and inside > _FEW):
+            lane[_PHASE], lane[_LOW], lane[_SPAN] = _COUNT, 0, low - one
             continue
 
-        if stage == _GATHER:
+        if phase == _GATHER:
             count = 0
             for number in range(2 * parts):
                 head, _, gathered = _chunk(address, number)
@@ -187,15 +190,15 @@ def _narrow(first: int, last: int, job: int) -> None:
             top, ties = pick(totals, BINS - 1, need)
             threshold = low + (np.uint64(top) << _shift(span))
             if _shift(span):
-                lane[_STAGE], lane[_LOW] = _GATHER if totals[top] <= _FEW else _COUNT, threshold
+                lane[_PHASE], lane[_LOW] = _GATHER if totals[top] <= _FEW else _COUNT, threshold
                 lane[_SPAN] = min((one << _shift(span)) - one, low + span - threshold)
                 continue
 
-        lane[_STAGE], lane[_LOW], found = _LIST, threshold, 0
+        lane[_PHASE], lane[_LOW], found = _LIST, threshold, 0
         for number in range(2 * parts):
             head, bins, gathered = _chunk(address, number)
             kept, tied = head[_ABOVE], 0
-            if stage == _GATHER:
+            if phase == _GATHER:
                 for i in range(head[_INSIDE]):
                     kept, tied = kept + (gathered[i] > threshold), tied + (gathered[i] == threshold)
             else:

@@ -1,4 +1,4 @@
-"""Raw memory and bits, which Numba has no words for."""
+"""What Numba lacks for raw memory: pointers from addresses, bit casts, prefetches and copies."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def bit_length(_: Any, value: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _transfer(_: Any, to: Any, source: Any, size: Any, both_ways: Any) -> Any:
+def transfer_fixed(_: Any, to: Any, source: Any, size: Any, both_ways: Any) -> Any:
     """Copy or exchange a constant number of bytes through registers, at any alignment."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -114,6 +114,8 @@ def _stream_line(_: Any, to: Any, source: Any) -> Any:
 
 @intrinsic
 def fence(_: Any) -> Any:
+    """Make what `stream_bytes` wrote visible to other threads."""
+
     def build(context: Any, builder: Any, *_: Any) -> None:
         builder.fence("seq_cst")
 
@@ -131,43 +133,43 @@ def _memcpy(_: Any, to: Any, source: Any, size: Any) -> Any:
 
 @helper
 def copy_bytes(to: int, source: int, size: int) -> None:
-    # Rows are mostly too short to repay a call. The last chunk overlaps the one before it.
+    # Rows are mostly too short to repay a memcpy. The last chunk overlaps the one before it.
     if size >= 32:
         if size > 2048:
             _memcpy(to, source, size)
             return
         done = 0
         while done < size - 32:
-            _transfer(to + done, source + done, 32, False)
+            transfer_fixed(to + done, source + done, 32, False)
             done += 32
-        _transfer(to + size - 32, source + size - 32, 32, False)
+        transfer_fixed(to + size - 32, source + size - 32, 32, False)
     elif size >= 16:
-        _transfer(to, source, 16, False)
-        _transfer(to + size - 16, source + size - 16, 16, False)
+        transfer_fixed(to, source, 16, False)
+        transfer_fixed(to + size - 16, source + size - 16, 16, False)
     elif size >= 8:
-        _transfer(to, source, 8, False)
-        _transfer(to + size - 8, source + size - 8, 8, False)
+        transfer_fixed(to, source, 8, False)
+        transfer_fixed(to + size - 8, source + size - 8, 8, False)
     elif size >= 4:
-        _transfer(to, source, 4, False)
-        _transfer(to + size - 4, source + size - 4, 4, False)
+        transfer_fixed(to, source, 4, False)
+        transfer_fixed(to + size - 4, source + size - 4, 4, False)
     elif size >= 2:
-        _transfer(to, source, 2, False)
-        _transfer(to + size - 2, source + size - 2, 2, False)
+        transfer_fixed(to, source, 2, False)
+        transfer_fixed(to + size - 2, source + size - 2, 2, False)
     elif size:
-        _transfer(to, source, 1, False)
+        transfer_fixed(to, source, 1, False)
 
 
 @helper
 def exchange_bytes(a: int, b: int, size: int) -> None:
     done = 0
     while size - done >= 32:
-        _transfer(a + done, b + done, 32, True)
+        transfer_fixed(a + done, b + done, 32, True)
         done += 32
     while size - done >= 4:
-        _transfer(a + done, b + done, 4, True)
+        transfer_fixed(a + done, b + done, 4, True)
         done += 4
     while done < size:
-        _transfer(a + done, b + done, 1, True)
+        transfer_fixed(a + done, b + done, 1, True)
         done += 1
 
 

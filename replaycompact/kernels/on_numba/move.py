@@ -24,7 +24,7 @@ from .threads import parallel
 from .translate import helper, subroutine
 
 _AHEAD = 2048  # bytes of rows that are fetched before their turn
-_SLICES = 1024  # to a lane: threads share these out, so one long lane splits as well as many
+_SLICES = 1024  # tasks to a lane, so that threads can share even a single long one
 _LANES, _TILE = 128, 1024  # the lanes and the pairs that a time-major move takes at once
 _LARGE = 1 << 22  # bytes, beyond which the rows that move would only flush the cache
 _COPY, _STREAM, _EXCHANGE = range(3)
@@ -59,6 +59,7 @@ def _move_dense(lane: int, run: int, how: int, holes: Pointer, movers: Pointer, 
 def _move_runs(
     lane: int, stride: int, run: int, how: int, holes: Pointer, movers: Pointer, count: int
 ) -> None:
+    """Move `run` bytes for each of `count` pairs of slots, which lie `stride` bytes apart."""
     if run == stride and run <= 16:
         # Dense enough for the hardware to fetch ahead, and too short to repay a choice of width
         # for each row. With a constant, the choice compiles away.

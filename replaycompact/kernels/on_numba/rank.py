@@ -28,7 +28,7 @@ def rebuild_index_and_tree(state: State) -> None:
     _clear(nodes, 20 * state.capacity, [h])
     if not state.ring:
         _index.run(h)
-    _close.run(h, nodes)
+    _finish.run(h, nodes)
 
 
 @parallel(ROWS)
@@ -55,7 +55,10 @@ def _rank(first: int, last: int, job: int) -> None:
 
 @parallel(ROWS)
 def _clear(first: int, last: int, job: int) -> None:
-    """Empty the dead rows under these lowest nodes, and as much of the index, and sum them."""
+    """For these bottom nodes of the tree: clear their evicted rows, and recompute them.
+
+    The same range of the key index is emptied too, for `_index` to refill.
+    """
     s = unpack(at(job, np.int64)[0])
     keys, stop = at(s.keys, np.int64), min(FAN * last, s.capacity)
     if not s.ring:
@@ -75,6 +78,7 @@ def _clear(first: int, last: int, job: int) -> None:
 
 @ROWS.kernel
 def _index(h: int) -> None:
+    """Chain each row into its key's bucket."""
     s = unpack(h)
     keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
     heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
@@ -89,7 +93,8 @@ def _index(h: int) -> None:
 
 
 @ROWS.kernel
-def _close(h: int, nodes: int) -> None:
+def _finish(h: int, nodes: int) -> None:
+    """Note that the index covers every row, and recompute the tree above its bottom nodes."""
     s = unpack(h)
     for env in range(s.envs):
         s.settled[env] = s.counts[env]

@@ -9,9 +9,9 @@ from .machine import Pointer, at, bit_length
 from .maths import bit_count, compare_64, lowest_bit
 from .translate import helper, subroutine
 
-Form = tuple[int, int, int, int, int]  # stride, size, signed, infinity, magnitude
+Form = tuple[int, int, int, int, int]  # a score's stride and size, then as in `Scores`
 
-DIGIT = 11
+DIGIT = 11  # bits of the threshold that one pass finds
 BINS = 1 << DIGIT
 SPARE = 64  # entries past a block's end that may be read or written, to no effect
 
@@ -35,8 +35,10 @@ def load(address: int, form: Form, count: int, out: Pointer) -> None:
         # The usual scores, in one loop of half the width.
         values, flip = at(address, np.int32), np.int32(0 if magnitude else -1)
         for i in range(count):
-            bulk, sign = np.int32(values[i] & MAGNITUDE), np.int32(values[i] >> 31 & flip)
-            out[i] = np.uint32(0 if bulk > INFINITY else np.uint32((bulk ^ sign) - sign + 2**31))
+            absolute, sign = np.int32(values[i] & MAGNITUDE), np.int32(values[i] >> 31 & flip)
+            out[i] = np.uint32(
+                0 if absolute > INFINITY else np.uint32((absolute ^ sign) - sign + 2**31)
+            )
     else:
         read(address, stride, size, count, out)
         order(form, count, out)
@@ -56,14 +58,15 @@ def read(address: int, stride: int, size: int, count: int, out: Pointer) -> None
 
 @subroutine
 def order(form: Form, count: int, out: Pointer) -> None:
+    """Turn scores' raw bits into unsigned integers of the same order, as `Scores` describes."""
     _, size, signed, infinity, magnitude = form
     half = np.uint64(1) << np.uint64(8 * size - 1)
     if infinity:
         flip = np.uint64(0) if magnitude else half
         for i in range(count):
-            bulk = out[i] & ~half
-            value = half - bulk if out[i] & flip else half + bulk
-            out[i] = np.uint64(0) if np.int64(bulk) > infinity else value
+            absolute = out[i] & ~half
+            value = half - absolute if out[i] & flip else half + absolute
+            out[i] = np.uint64(0) if np.int64(absolute) > infinity else value
     elif signed and magnitude:
         for i in range(count):
             out[i] = half + half - out[i] if out[i] & half else out[i]
@@ -110,6 +113,7 @@ def threshold_of(
 
 @helper
 def first_bits(count: int) -> int:
+    """A mask of the lowest `count` bits."""
     return -1 if count >= 64 else (1 << count) - 1
 
 

@@ -87,6 +87,7 @@ def by_lane(state: State, values: Tensor) -> Tensor:
 
 
 def ages(state: State) -> Tensor:
+    """`[envs, slots]`: how many rows each row's lane has taken since it."""
     return state.counts[:, None] - 1 - by_lane(state, state.keys) // state.envs
 
 

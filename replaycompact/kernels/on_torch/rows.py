@@ -44,6 +44,7 @@ def fans(leaves: int) -> tuple[int, ...]:
 
 
 def mass_of(state: State, errors: Tensor) -> Tensor:
+    """The sampling masses for entries of `State.errors`."""
     error = (errors & MAGNITUDE).view(torch.float32).double()
     mass = (error.maximum(state.params[FLOOR]) + state.params[EPS]) ** state.params[ALPHA]
     return mass.clamp(TINY, HUGE).float()
@@ -76,9 +77,8 @@ def as_bytes(rows: Tensor, count: int) -> Tensor:
 def write(state: State, write: Write) -> None:
     envs, steps, device = state.envs, write.steps or 1, state.device
     if not state.ring:
-        sorted_keys(
-            state
-        )  # now, since memory taken during a capture is shared with its temporaries
+        # Allocate them now. A CUDA graph would share their memory with its temporaries.
+        sorted_keys(state)
     env = torch.arange(envs, device=device)[:, None]
     if write.order is None:
         order = torch.arange(1, steps + 1, device=device).expand(envs, steps)
@@ -105,7 +105,7 @@ def write(state: State, write: Write) -> None:
     sources = list(write.sources)
     if write.discount_column >= 0:
         sources[write.discount_column] = (~sources[write.discount_column]).float() * write.gamma
-    # Copies, so that a step which is run late does not read what the caller has since changed.
+    # Copies, since after Ctrl-C the journal may run `store` once the caller has changed its own.
     columns = [as_bytes(source, envs * steps).clone() for source in sources]
 
     def store() -> None:
@@ -168,6 +168,7 @@ def sample(
 
 
 def _draw(state: State, size: int) -> Tensor:
+    """Positions, one from each of `size` equal shares of the total mass, in random order."""
     stream = random_word(state.counters[SEED], state.counters[DRAWS])
     words = random_word(stream, SHUFFLE_ROUNDS + torch.arange(size, device=state.device))
     share = (shuffled(stream, size) + top_bits(words, 53).double() * 2.0**-53) / size

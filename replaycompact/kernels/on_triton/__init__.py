@@ -1,7 +1,7 @@
 """The GPU kernels. They keep four rules, since the interpreter that tests them hides races:
 
 - programs of one launch never read what another writes, atomics aside;
-- within a program, a barrier parts a load from a store to the same address;
+- within a program, a barrier separates a load from a store to the same address;
 - offsets in bytes are int64, and int32 holds only the numbers of rows, nodes and draws, which
   stay under 2^31;
 - no size that changes from call to call is a compile-time constant, unless it is rounded to one
@@ -14,6 +14,7 @@ from .sample import sample
 from .select import select
 from .tree import fans
 from .update import find, update
+from .warm import warm_up
 from .write import write
 
 __all__ = [
@@ -25,5 +26,6 @@ __all__ = [
     "sample",
     "select",
     "update",
+    "warm_up",
     "write",
 ]

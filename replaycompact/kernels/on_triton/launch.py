@@ -46,7 +46,7 @@ class Kernel:
         parameters = inspect.signature(function).parameters
         kinds = {name: str(parameter.annotation) for name, parameter in parameters.items()}
         varying = [name for name, kind in kinds.items() if "constexpr" not in kind]
-        self._jit = triton.jit(function, do_not_specialize=varying)
+        self.jit = triton.jit(function, do_not_specialize=varying)
         self._constants = itemgetter(*[i for i, name in enumerate(kinds) if name not in varying])
         self._tensors = [i for i, kind in enumerate(kinds.values()) if "tensor" in kind]
         self._takes_store = "Store" in next(iter(kinds.values()))
@@ -62,10 +62,10 @@ class Kernel:
         with torch.cuda.device(-1 if device.index is None else device.index):
             if (compiled := self._compiled.get(key)) is not None:
                 compiled[(*grid, 1, 1)[:3]](*args)
-            elif device.type == "meta":  # a rehearsal
-                compile_ahead(self._jit, grid, args, warps)
+            elif device.type == "meta":  # a warm-up; see `warm.py`
+                compile_ahead(self.jit, grid, args, warps)
             else:
-                self._compiled[key] = self._jit[grid](*args, num_warps=warps)
+                self._compiled[key] = self.jit[grid](*args, num_warps=warps)
 
 
 @Kernel
@@ -73,7 +73,7 @@ def _nothing(UNUSED: tl.constexpr) -> None:
     pass
 
 
-INTERPRETED = not isinstance(_nothing._jit, triton.JITFunction)
+INTERPRETED = not isinstance(_nothing.jit, triton.JITFunction)
 
 
 def try_out(device: torch.device) -> None:
@@ -92,7 +92,8 @@ def power_of_two(count: int) -> int:
 def encode_unspecialized(*numbers: int) -> tuple[int, ...]:
     """Addresses and strides as odd 64-bit integers, which `decode_unspecialized` turns back.
 
-    Inside a tuple, Triton always compiles anew for a 1, a multiple of 16 or another width.
+    Triton specializes on the integers in a tuple whatever it is told: it would compile anew for a
+    1, for a multiple of 16, and for one that needs 64 bits. The encoded ones all look alike to it.
     """
     return tuple([2 * number + (2**62 + 1) for number in numbers])
 

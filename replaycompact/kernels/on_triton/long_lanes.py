@@ -69,7 +69,7 @@ def _histogram(
 
 @triton.jit
 def _pick(bins: tl.tensor, found: tl.tensor, need: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Add the next byte of the `need`-th largest score to `found`, and rank it among its like."""
+    """Add the next byte of the `need`-th largest score to `found`, and give its rank among ties."""
     at_least = tl.sum(bins) - tl.cumsum(bins, 0) + bins
     byte = tl.maximum(tl.sum((at_least >= need).to(tl.int32)) - 1, 0)
     need -= tl.sum(tl.where(tl.arange(0, 256) > byte, bins, 0))

@@ -24,7 +24,7 @@ def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
 def rebuild_index_and_tree(state: State) -> None:
     state.index.view(torch.int32)[: state.capacity].fill_(-1)
     grid = (cdiv(state.capacity, _BLOCK.value),)
-    _settle(grid, state.device, header(state), state.index.data_ptr(), state.ring, state.fans)
+    _rebuild(grid, state.device, header(state), state.index.data_ptr(), state.ring, state.fans)
     state.settled.copy_(state.counts)
     refresh(state, updated=state.capacity)
 
@@ -61,7 +61,7 @@ def _rank(
 
 
 @Kernel
-def _settle(s: Store, heads: tl.int64, RING: tl.constexpr, FANS: tl.constexpr) -> None:
+def _rebuild(s: Store, heads: tl.int64, RING: tl.constexpr, FANS: tl.constexpr) -> None:
     envs = decode_unspecialized(s.envs)
     capacity = envs * decode_unspecialized(s.slots)
     position = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)

@@ -37,14 +37,14 @@ def load_scores(lane: tl.tuple, slot: tl.tensor, live: tl.tensor, FORM: tl.const
     if SIZE < 4:
         value = value.to(tl.uint32)
     half = tl.full((), 1 << (8 * SIZE - 1), value.dtype)
-    bulk, negative = value & (half - 1), value >= half
+    absolute, negative = value & (half - 1), value >= half
     if FORM[2] > 0:
-        value = half + bulk
+        value = half + absolute
         if not FORM[3]:
-            value = tl.where(negative, half - bulk, value)
-        value = tl.where(bulk > FORM[2], 0, value)
+            value = tl.where(negative, half - absolute, value)
+        value = tl.where(absolute > FORM[2], 0, value)
     elif FORM[1]:
-        value = tl.where(negative, half - bulk, value) if FORM[3] else value ^ half
+        value = tl.where(negative, half - absolute, value) if FORM[3] else value ^ half
     return value
 
 

@@ -105,7 +105,7 @@ def _refresh(
 def _sum_leaves(
     s: Store, node: tl.tensor, live: tl.tensor, LEAF: tl.constexpr, LOWS: tl.constexpr
 ) -> None:
-    """Recompute bottom nodes. A leaf whose mass is negated first takes its new error."""
+    """Recompute bottom nodes. A leaf that `update` marked with a negative mass gets its error."""
     leaves, inside = children(node, LEAF), live[:, None]
     signed = tl.load(s.masses + leaves, inside, other=0.0)
     old = tl.load(s.errors + leaves, inside, other=0)
@@ -132,7 +132,7 @@ def _sum_nodes(
     node = children(parent, BOTTOM)
     middle, top = level_at(s.middle) + parent, level_at(s.top) + owner
     real = node < level_at(s.middle)
-    # Nothing moves past the barriers of a store or a reduction, so the stores come last.
+    # The compiler moves no load past a store or a reduction, so for speed the loads come first.
     sums, peaks = tl.load(s.sums + node, real, 0.0), tl.load(s.peaks + node, real, -1)
     if LOWS:
         lows = tl.load(s.lows + node, real, HUGE)
@@ -148,6 +148,7 @@ def _sum_nodes(
 
 @triton.jit
 def _advance(s: Store, env: tl.tensor) -> None:
+    """Add the rows that a write has stored to these lanes' counts and lengths."""
     real = env < decode_unspecialized(s.envs)
     taken = tl.load(s.taken + env, real, other=0)
     counts = tl.load(s.counts + env, real, other=0) + taken
