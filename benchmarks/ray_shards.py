@@ -14,8 +14,7 @@ import ray
 import torch
 
 from replaycompact.integrations.ray import local_cluster
-from replaycompact.integrations.ray.ledger import Ledger
-from replaycompact.integrations.ray.messages import Journal
+from replaycompact.integrations.ray.ledger import Ledger, Tally
 
 from .harness import Contender, Report, at_least
 from .workloads.shards import BLOCK, PREFETCH, Feed, Ours, TorchRL
@@ -87,5 +86,5 @@ def costs(report: Report, work: Workload, ours: Ours) -> None:
     drawn = n * PREFETCH * work.batch
     spent("1,000 rows out", partial(ours.learn, n), drawn / 1000, shard=shard)
     spent("an empty call", lambda: [len(ours.buffer) for _ in range(4 * n)], 4 * n, shard=shard)
-    record = partial(Ledger().record, 0, Journal(recent=list(range(2**60, 2**60 + 64))))
+    record = partial(Ledger().record, 0, Tally(recent=list(range(2**60, 2**60 + 64))))
     spent("a journal entry", lambda: [record() for _ in range(8 * n)], 8 * n, server=server)

@@ -41,7 +41,7 @@ class Prefetcher:
 
     def __next__(self) -> Batch:
         worker, draws = self._worker, self._draws
-        with worker.turn:
+        with worker.lock:
             worker.check()
             if not worker.sent:
                 # Refuse an empty buffer here, since an error on the thread would end it.
@@ -56,7 +56,7 @@ class Prefetcher:
 
     def flush(self) -> None:
         """Finish the draws under way and discard them, so that the next batch is drawn afresh."""
-        with self._worker.turn:
+        with self._worker.lock:
             self._worker.wait(self._worker.sent)
             self._taken = self._worker.sent
             self._draws.ready.clear()
@@ -78,7 +78,7 @@ class Prefetcher:
 
 
 class _Draws:
-    """What the thread holds. It is apart so that a forgotten `Prefetcher` can be collected."""
+    """The thread's side. It holds no `Prefetcher`, so that a forgotten one can be collected."""
 
     def __init__(self, buffer: ReplayBuffer, size: int) -> None:
         self.buffer, self._size = buffer, size
@@ -93,6 +93,7 @@ class _Draws:
             self.ready[number] = buffer.sample(self._size) if direct else self._carried(served)
 
     def _carried(self, served: torch.device) -> Batch:
+        """A batch that is drawn into one block, and crosses to its device in one copy."""
         store, size = intake_of(self.buffer).store, self._size
         if served not in self.transfers:
             self.transfers[served] = Transfer(store.device, served, self._streams)
@@ -100,10 +101,10 @@ class _Draws:
         with store.lock:  # or another thread could load rows of another layout meanwhile
             layout = store.require_rows().served
             forms = [(column.stored, (size, *column.shape)) for column in layout.columns]
-            *columns, weight, key = transfer.open(
+            *columns, weight, key = transfer.begin(
                 (*forms, (torch.float32, (size,)), (torch.int64, (size,)))
             )
             store.sample(columns, weight, key, None)
-        transfer.seal()
+        transfer.filled()
         with transfer.delivered() as arrays:
             return serving.batch_of(Batch, layout, [array.clone() for array in arrays], served)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..base.devices import zeros
 
-Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
+Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]  # each array's dtype and shape
 
-_KEPT_FORMS = 8
+_KEPT_FORMS = 8  # for which the views of the blocks are remembered
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def _on(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 class Streams:
-    """For each GPU, the stream that the buffer's work is on, and one beside it for copies."""
+    """For each GPU, the *home* stream that the buffer's work is on, and a *side* one for copies."""
 
     def __init__(self, *used: torch.device) -> None:
         self._home = {d: torch.cuda.current_stream(d) for d in used if d.type == "cuda"}
@@ -42,7 +42,11 @@ class Streams:
 
 
 class Transfer:
-    """A block on each of two devices, or one for both. It grows to fit the largest call."""
+    """A block of memory on the source device and one on the target, or one if they are the same.
+
+    Call `begin`, fill its arrays and call `filled`. Any thread can then read them in `delivered`.
+    The blocks grow to fit the largest call.
+    """
 
     def __init__(self, source: torch.device, target: torch.device, streams: Streams) -> None:
         self._source, self._target, self._streams = source, target, streams
@@ -50,19 +54,19 @@ class Transfer:
         self._gpu = gpus[0] if gpus else None
         self._blocks: list[Tensor] = []
         self._views: dict[Forms, tuple[list[Tensor], list[Tensor], int]] = {}
-        self._filled: torch.cuda.Event | None = None
-        self._used: torch.cuda.Event | None = None
+        self._filled: torch.cuda.Event | None = None  # the source's arrays are written
+        self._used: torch.cuda.Event | None = None  # the target's may be written again
 
-    def open(self, forms: Forms) -> list[Tensor]:
-        """Arrays on the source device, to fill on the current stream and then `seal`."""
+    def begin(self, forms: Forms) -> list[Tensor]:
+        """Arrays on the source device, to fill on the current stream before calling `filled`."""
         if (views := self._views.get(forms)) is None:
             views = self._lay_out(forms)
-        self._near, self._far, self._size = views
+        self._at_source, self._at_target, self._size = views
         if self._used is not None and self._source == self._target:
             torch.cuda.current_stream(self._source).wait_event(self._used)
-        return self._near
+        return self._at_source
 
-    def seal(self) -> None:
+    def filled(self) -> None:
         if self._source.type == "cuda":
             self._filled = torch.cuda.current_stream(self._source).record_event()
 
@@ -73,27 +77,27 @@ class Transfer:
             self._carry()
         with self._streams.home(self._target):
             if self._target.type != "cuda":
-                yield self._far
+                yield self._at_target
                 return
             home = torch.cuda.current_stream(self._target)
             if self._filled is not None:
                 home.wait_event(self._filled)
             # Should the transfer be dropped, the allocator must not reuse what is still being read.
             self._blocks[-1].record_stream(home)
-            yield self._far
+            yield self._at_target
             self._used = home.record_event()
 
     def _carry(self) -> None:
-        near, far = (block[: self._size] for block in self._blocks)
+        at_source, at_target = (block[: self._size] for block in self._blocks)
         if self._gpu is None:
-            far.copy_(near)
+            at_target.copy_(at_source)
             return
         side = self._streams.side(self._gpu)
         for event in (self._filled, self._used):
             if event is not None:
                 side.wait_event(event)
         with _on(side):
-            far.copy_(near, non_blocking=True)
+            at_target.copy_(at_source, non_blocking=True)
         # This thread waits, so that no stream of the caller's has to.
         side.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
@@ -111,15 +115,15 @@ class Transfer:
         if len(self._views) == _KEPT_FORMS:
             self._views.clear()
         with torch.inference_mode(False):
-            near, far = (
+            at_source, at_target = (
                 [
                     block[at].view(form[0]).view(form[1])
                     for at, form in zip(places, forms, strict=True)
                 ]
                 for block in (self._blocks[0], self._blocks[-1])
             )
-        self._views[forms] = near, far, end
-        return near, far, end
+        self._views[forms] = at_source, at_target, end
+        return at_source, at_target, end
 
     def _block(self, size: int, device: torch.device) -> Tensor:
         if self._gpu is None:
@@ -129,7 +133,7 @@ class Transfer:
                 size, dtype=torch.uint8, device=device, pin_memory=device.type == "cpu"
             )
         if device.type == "cuda" and device != self._source:
-            # Work that is queued on this stream may still use the memory, in its previous life.
+            # Work that is queued on this stream may still use this memory, as a freed tensor.
             stream = torch.cuda.current_stream(device)
             if self._used is not None:
                 stream.wait_event(self._used)

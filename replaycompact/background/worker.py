@@ -9,7 +9,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
-# Forks run the later hook first, and `_pause` must wait for a job before its compiling is barred.
+# `devices` has a fork hook that stops kernels from compiling. `_pause` below must run before it, or
+# it would wait for a job that cannot compile. Hooks run last first, so that one is registered now.
 from ..base import devices  # noqa: F401
 from ..base.versions import add_note
 
@@ -29,7 +30,7 @@ class _Bell:
 
 
 class Worker:
-    """Holds at most `depth` unfinished jobs. Callers hold `turn` around `wait` and `submit`.
+    """Holds at most `depth` unfinished jobs. Callers hold `lock` around `wait` and `submit`.
 
     The first job that raises is the last to run, so the finished jobs are always a prefix.
     """
@@ -41,14 +42,23 @@ class Worker:
         self._jobs: list[tuple[int, Callable[[], None]] | None] = [None] * depth
         self._error: BaseException | None = None
         self._reported = False
-        self._renew()
-        # This must not wait: a collection can come while its thread holds the buffer's lock.
+        self.renew()
+        # Garbage collection may run this on a thread that holds the buffer's lock, so it must not
+        # wait for the jobs, which need that lock.
         weakref.finalize(owner, self._stop).atexit = False
 
-    def _renew(self) -> None:
-        self.turn, self._busy = threading.RLock(), threading.Lock()
+    def renew(self) -> None:
+        """Start with new locks and no thread, as a forked child must."""
+        self.lock, self._busy = threading.RLock(), threading.Lock()
         self._work, self._progress = _Bell(), _Bell()
         self._thread: threading.Thread | None = None
+
+    def pause(self) -> bool:
+        """Wait for the job under way, and start no other. False if called from that job itself."""
+        return self._thread is not threading.current_thread() and self._busy.acquire()
+
+    def resume(self) -> None:
+        self._busy.release()
 
     def check(self) -> None:
         """Raise if no more jobs can be taken."""
@@ -76,7 +86,7 @@ class Worker:
 
     def close(self) -> None:
         """Finish the jobs and end the thread. An error is raised unless it has been already."""
-        with self.turn:
+        with self.lock:
             if not self._reported:
                 self.wait(self.sent)
             self._stop()
@@ -166,20 +176,19 @@ def _pause() -> None:
     """Fork between jobs, or the child would get a locked and half-written buffer."""
     _paused[threading.get_ident()] = paused = []
     for worker in sorted(_running, key=id):
-        if worker._thread is not threading.current_thread():
-            worker._busy.acquire()
+        if worker.pause():
             paused.append(worker)
 
 
 def _resume() -> None:
     for worker in _paused.pop(threading.get_ident(), ()):
-        worker._busy.release()
+        worker.resume()
 
 
 def _restart() -> None:
     # The child's copy gets a thread when it is next used, and none if it never is.
     for worker in _running:
-        worker._renew()
+        worker.renew()
     _running.clear()
     _paused.clear()
 

@@ -34,6 +34,7 @@ class BackgroundWriter:
             raise TypeError(f"buffer is {buffer!r}. Pass an rc.ReplayBuffer.")
         depth = checks.integer("depth", depth, 1, 2**20)
         self._buffer, self._streams = buffer, Streams(buffer.device)
+        # One for each place in the queue and each device that arrays come from.
         self._transfers: dict[tuple[int, torch.device], Transfer] = {}
         self._worker = Worker(self, depth)
 
@@ -111,9 +112,10 @@ class BackgroundWriter:
                 arrays.append(inputs.numbers(name, value, lead, dtype, device))
                 names.append(name)
         method = buffer.add if steps is None else buffer.extend
-        self._send(partial(_call, method, layout, names, lead), arrays)
+        self._send(partial(_call_with_nested, method, layout, names, lead), arrays)
 
     def _send(self, call: Callable[..., None], arrays: list[Tensor]) -> None:
+        """Queue `call` on copies of `arrays`, which it gets on the buffer's device."""
         worker, target = self._worker, self._buffer.device
         source = arrays[0].device if arrays else target
         if devices.capturing(source):
@@ -121,21 +123,21 @@ class BackgroundWriter:
                 "A BackgroundWriter queues on the host, which a CUDA graph cannot hold. "
                 "Call it outside the graph, or capture the buffer's own calls."
             )
-        with worker.turn:
+        with worker.lock:
             worker.check()
             worker.wait(worker.sent - worker.depth + 1)
             place = worker.sent % worker.depth, source
             if (transfer := self._transfers.get(place)) is None:
                 transfer = self._transfers[place] = Transfer(source, target, self._streams)
-            staged = transfer.open(tuple([(array.dtype, array.shape) for array in arrays]))
-            for to, array in zip(staged, arrays, strict=True):
+            copies = transfer.begin(tuple([(array.dtype, array.shape) for array in arrays]))
+            for to, array in zip(copies, arrays, strict=True):
                 to.copy_(array)
-            transfer.seal()
+            transfer.filled()
             worker.submit(partial(_deliver, transfer, call))
 
     def flush(self) -> None:
         """Block until every queued call has been made. Call it before you save the buffer."""
-        with self._worker.turn:
+        with self._worker.lock:
             self._worker.wait(self._worker.sent)
 
     def close(self) -> None:
@@ -172,13 +174,14 @@ def _deliver(transfer: Transfer, call: Callable[..., None]) -> None:
         call(*arrays)
 
 
-def _call(
+def _call_with_nested(
     method: Callable[..., None],
     layout: Layout,
     names: list[str],
     lead: tuple[int, ...],
     *arrays: Tensor,
 ) -> None:
+    """Call `add` or `extend` with the flat arrays put back into the structure that they came in."""
     leaves, fields = iter(arrays), layout.fields
     specs = [fields[name].spec if name in fields else None for name in names]
     method(**{n: nest.unflatten(spec, leaves, lead) for n, spec in zip(names, specs, strict=True)})

@@ -36,17 +36,20 @@ from .snapshot import (
     whole,
 )
 
+PathLike = str | os.PathLike[str]
+
 MANIFEST = "manifest.json"
-MEMBER_BYTES = 64_000_000
-QUIET_SECONDS = 2.0
+MEMBER_BYTES = 64_000_000  # the most that is read of one entry in the ZIP
+QUIET_SECONDS = 2.0  # before a progress bar shows
 _REMEDY = "Pass a file that save() wrote."
-_CODES = {
+_SAFETENSORS_DTYPES = {
     torch.uint8: "U8",
     torch.int32: "I32",
     torch.int64: "I64",
     torch.float32: "F32",
     torch.float64: "F64",
 }
+_writing: set[Path] = set()  # the partial files of this process's saves under way
 
 
 def write(file: BinaryIO, snapshot: Snapshot) -> None:
@@ -70,7 +73,11 @@ def write(file: BinaryIO, snapshot: Snapshot) -> None:
 
 def _preamble(name: str, chunk: Tensor) -> bytes:
     """A lone tensor's safetensors header. The library's own writer is slower than a disk."""
-    entry = {"dtype": _CODES[chunk.dtype], "shape": [len(chunk)], "data_offsets": [0, chunk.nbytes]}
+    entry = {
+        "dtype": _SAFETENSORS_DTYPES[chunk.dtype],
+        "shape": [len(chunk)],
+        "data_offsets": [0, chunk.nbytes],
+    }
     text = json.dumps({name: entry}).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
@@ -186,11 +193,6 @@ def _progress(verb: str, total: int) -> tqdm[Any]:
     )
 
 
-PathLike = str | os.PathLike[str]
-
-_writing: set[Path] = set()
-
-
 def path_of(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}. Pass a file's name, as a str or a Path.")
@@ -211,7 +213,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
     if target.exists() and not target.is_file():
         raise ValueError(f"path is '{target}', which is a pipe or a device. Pass a file's name.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    _sweep(target)
+    _delete_leftovers(target)
     partial = target.with_name(f".{target.name}.{os.getpid()}-{secrets.token_hex(4)}.partial")
     _writing.add(partial)
     try:
@@ -240,7 +242,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             os.close(folder)
 
 
-def _sweep(target: Path) -> None:
+def _delete_leftovers(target: Path) -> None:
     """Delete what killed saves to this path left, each as large as a checkpoint."""
     pattern = re.compile(rf"\.{re.escape(target.name)}\.(\d{{1,9}})-[0-9a-f]{{8}}\.partial")
     for entry in target.parent.iterdir():

@@ -27,7 +27,7 @@ def tables(state: State) -> dict[str, Tensor]:
 
 
 def blocks(state: State) -> Iterator[slice | Tensor]:
-    """The live positions, rising. They follow from `counts` and `lengths` alone."""
+    """The positions that hold a row, rising, in blocks. `counts` and `lengths` alone tell them."""
     envs, step = state.envs, max(1, _BLOCK_ROWS // state.envs)
     shortest, longest = (int(length) for length in state.lengths.aminmax())
     # Below `solid`, every lane has a row. A ring that is not full may have its gap anywhere.
@@ -46,6 +46,8 @@ def blocks(state: State) -> Iterator[slice | Tensor]:
 
 
 def gathered(state: State, table: Tensor, count: int) -> Array:
+    """The `count` live rows of one of `tables`, read a part at a time."""
+
     def parts() -> Iterator[Tensor]:
         for rows, positions in _pieces(state, table):
             if positions is not None:
@@ -56,6 +58,7 @@ def gathered(state: State, table: Tensor, count: int) -> Array:
 
 
 def scatter(state: State, table: Tensor, stream: Stream) -> None:
+    """The reverse of `gathered`."""
     for rows, positions in _pieces(state, table):
         stream.fill(rows)
         if positions is not None:
@@ -63,19 +66,19 @@ def scatter(state: State, table: Tensor, stream: Stream) -> None:
 
 
 def _pieces(state: State, table: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Runs of live rows as views, and for scattered ones, a stage and their positions."""
-    stage = table.new_empty(
+    """Runs of live rows as views, and for scattered ones, scratch and their positions."""
+    scratch = table.new_empty(
         min(max(1, PART_BYTES // table[0].nbytes), len(table)), *table.shape[1:]
     )
     for block in blocks(state):
         if isinstance(block, slice):
             yield table[block], None
         else:
-            yield from ((stage[: len(at)], at) for at in block.split(len(stage)))
+            yield from ((scratch[: len(at)], at) for at in block.split(len(scratch)))
 
 
-def audit_lanes(snapshot: Snapshot, state: State) -> None:
-    """Before any position is worked out from them."""
+def check_lanes(snapshot: Snapshot, state: State) -> None:
+    """Check the lanes' counts and the counters, before any position is worked out from them."""
     counts, lengths, require = state.counts, state.lengths, snapshot.require
     require((counts >= 0) & (counts < 2**62 // state.envs), "a lane's count is out of range")
     require(
@@ -86,13 +89,13 @@ def audit_lanes(snapshot: Snapshot, state: State) -> None:
     require(state.counters[OVERFLOWS] == 0, "its counters record rows that were lost")
     require(
         state.params.isfinite() & (state.params >= 0),
-        "the priority's law is negative or not finite",
+        "the priority's parameters are negative or not finite",
     )
     require(state.params[BETA] <= 1, "beta is above 1")
 
 
-def audit_rows(snapshot: Snapshot, state: State) -> None:
-    """Before the key index and the tree are built from them."""
+def check_rows(snapshot: Snapshot, state: State) -> None:
+    """Check keys, errors and masses, before the key index and the tree are built from them."""
     require, envs = snapshot.require, state.envs
     every = torch.arange(envs, device=state.device)
     for block in blocks(state):
@@ -110,8 +113,8 @@ def audit_rows(snapshot: Snapshot, state: State) -> None:
         require((least >= TINY) & (most <= HUGE), "a mass is not positive and finite")
 
 
-def audit_keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:
-    """Once the key index is built."""
+def check_keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:
+    """Check that no key repeats, once the key index is built."""
     for block in blocks(state):
         found = kernels.find(state, state.keys[block])
         snapshot.require(found == _positions(state, block), "two rows have the same key")

@@ -1,4 +1,7 @@
-"""Policies, layouts and devices as plain data, and back. A name picks from a fixed table."""
+"""Policies, layouts and devices as plain data, and back.
+
+A saved name only ever picks from a fixed table, so loading a file runs none of its code.
+"""
 
 from __future__ import annotations
 
@@ -49,13 +52,20 @@ def describe_retention(retention: Retention) -> dict[str, Any]:
 
 
 def retention_from(entry: dict[str, Any]) -> Retention | str:
-    """The policy, or if it was a user's own, how that was made."""
+    """The policy. For a user's own, which is not saved, the call that made it, as text."""
     fraction, recent = entry["fraction"], entry["recent"]
     if entry["kind"] == "custom":
         return f"{entry['name']}(fraction={fraction}, recent={recent})"
     kind: Any = _RETENTIONS[entry["kind"]]
     retention: Retention = kind() if kind is KeepNewest else kind(fraction, recent)
     return retention
+
+
+def retention_needed(origin: str, policy: str) -> ValueError:
+    return ValueError(
+        f"{origin} was saved with a retention policy of your own, {policy}, and a "
+        "checkpoint holds no code. Pass one as retention=."
+    )
 
 
 def chosen_backend(backend: str, device: torch.device) -> str | None:

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ..base.devices import zeros
 
-# A file has the lowest version that describes it. An older reader would take the cells of shared
-# frames for observations, and would lose deferred rows.
+# A file gets the lowest version that describes it, so that older releases read it if they can.
+# They would misread shared frames, and would lose a store's `deferred` rows.
 FORMAT, FRAMES_VERSION, DEFERRED_VERSION, VERSION = "replaycompact", 2, 3, 3
 # Small enough to stay in cache from one pass over a part to the next.
 PART_BYTES = 1 << 22
@@ -61,11 +61,11 @@ class Stream:
 
 @dataclass
 class Snapshot:
-    """Each array can be read once."""
+    """Settings, and arrays by name. Each array can be read only once."""
 
     settings: dict[str, Any]
     arrays: dict[str, Array]
-    origin: str = "The copy"  # how an error begins
+    origin: str = "The copy"  # what errors call it, such as its file's name
     version: int = 1  # to write it as
 
     def header(self) -> dict[str, Any]:
@@ -131,6 +131,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def whole(name: str, value: Any, low: int) -> int:
+    """A saved integer of at least `low`. Call it inside `parsing`."""
     if type(value) is not int or not low <= value < 2**63:
         raise ValueError(f"{name} is {value!r}")
     return value

@@ -47,19 +47,19 @@ def restore(
     codec: Codec | None = None,
     layout: Layout | None = None,
 ) -> RowStore:
-    """With a codec, pass its form of the saved `layout`."""
+    """A new store with the snapshot's rows. With a codec, pass the `layout` that it stores."""
     store = _empty(snapshot, choices, rows_held, codec, layout)
     state = store.state
     for name, own in _SMALL.items():
         snapshot.fill(name, getattr(state, own))
-    live.audit_lanes(snapshot, state)
+    live.check_lanes(snapshot, state)
     count = int(state.lengths.sum())
     snapshot.require(store.layout is not None or not state.counts.any(), "its rows have no layout")
     for name, table in live.tables(state).items():
         live.scatter(state, table, snapshot.stream(name, table.dtype, (count, *table.shape[1:])))
-    live.audit_rows(snapshot, state)
+    live.check_rows(snapshot, state)
     store.kernels.rebuild_index_and_tree(state)
-    live.audit_keys(snapshot, state, store.kernels)
+    live.check_keys(snapshot, state, store.kernels)
     store.loaded()
     return store
 
@@ -88,10 +88,7 @@ def _empty(
     device, _, backend, retention = choices
     if retention is None:
         if isinstance(policy, str):
-            raise ValueError(
-                f"{origin} was saved with a retention policy of your own, {policy}, and a "
-                "checkpoint holds no code. Pass one as retention=."
-            )
+            raise settings.retention_needed(origin, policy)
         retention = policy
     if device is None:
         device = settings.saved_device(origin, "device", saved_device)
@@ -120,7 +117,7 @@ def _empty(
 
 
 def choices_of(store: RowStore) -> Choices:
-    """What a store keeps when it takes a state dict: its place, and any code of the user's."""
+    """What a store keeps when it takes a state dict: its device, back end and custom retention."""
     own = None if settings.is_built_in(store.retention) else store.retention
     return Choices(store.device, None, store.backend, own)
 

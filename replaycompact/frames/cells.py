@@ -1,6 +1,6 @@
 """Which cells are in use, how many are free, and moving them to a pool of another size.
 
-Nothing counts references: a sweep looks at the rows afresh.
+Nothing counts references: a *sweep* looks at all rows afresh, and frees every other cell.
 """
 
 from __future__ import annotations
@@ -14,6 +14,9 @@ from torch import Tensor
 from ..kernels.state import State
 from .layout import SharedLayout
 from .pool import Pool
+
+_CHUNK_BYTES = 1 << 22
+_CHUNK_CELLS = 1 << 18
 
 
 class Users(NamedTuple):
@@ -48,7 +51,7 @@ def free_all_but(pool: Pool, used: Tensor) -> None:
     passed = (~used).cumsum(1)
     room, number = passed[:, -1:], torch.arange(pool.cells, device=pool.device)
     cells = torch.arange(1, len(pool.frames), dtype=torch.int32, device=pool.device)
-    # An interrupt must not leave a count that belongs to another list.
+    # No cell counts as free while the list is rewritten, in case Ctrl-C comes in between.
     pool.room.zero_()
     pool.free.scatter_(
         1, torch.where(used, room + number - passed, room - passed), cells.view_as(used)
@@ -65,16 +68,13 @@ def rows_that_fit(pool: Pool, users: Users, budget: int, places: Tensor) -> Tens
     if budget >= pool.cells:
         return state.lengths.clone()
     by_position = torch.nn.functional.pad(places.T.reshape(-1).int(), (0, 1))
-    # The best row that needs each cell. The rows before the one that breaks the budget fit.
+    # For each cell, the place of the best row needing it. Sorted, entry `budget` is the first row
+    # that needs one cell too many, so the rows before it fit.
     first = by_position.new_full((len(pool.frames),), state.slots)
     for cells in users.of_rows():
         first.scatter_reduce_(0, cells, by_position, "amin")
     first.index_fill_(0, users.of_steps(), 0)
     return first[1:].view(pool.envs, pool.cells).sort().values[:, budget].minimum(state.lengths)
-
-
-_CHUNK_BYTES = 1 << 22
-_CHUNK_CELLS = 1 << 18
 
 
 def chunks(pool: Pool, used: Tensor) -> Iterator[Tensor]:
@@ -87,7 +87,7 @@ def chunks(pool: Pool, used: Tensor) -> Iterator[Tensor]:
 def move_frames(old: Pool, new: Pool, users: Users) -> list[tuple[Tensor, Tensor]]:
     """Copy the frames of `users`, which must fit, and give its rows their new cells.
 
-    The old pool is only read. So are the pinned cells, which are returned beside their new values.
+    The old pool is only read. So are the `pinned` tensors, each returned with its new contents.
     """
     used, lanes = in_use(old, users), torch.arange(new.envs, device=new.device)[:, None]
     counted = used.cumsum(1)
@@ -103,35 +103,36 @@ def move_frames(old: Pool, new: Pool, users: Users) -> list[tuple[Tensor, Tensor
     return [(cells, targets[cells]) for cells in users.pinned if cells is not old.latest]
 
 
-class Gauge:
-    """A floor under every lane's free cells, from counting each step at its worst.
+class RoomEstimate:
+    """A lower bound on every lane's free cells, so that `add` need not wait for a GPU to ask.
 
-    Halfway down, the true number is ordered from the device, and it has long arrived when the count
-    runs out. The gauge only says when to look. What is evicted never depends on it.
+    Each step is counted as taking the most that it could. When the bound has halved, a copy of the
+    true number to the host is started, which has long arrived when the bound runs out. The bound
+    only says when to look: what is evicted never depends on it.
     """
 
-    def __init__(self, most: int) -> None:
-        self._most = most  # cells that one step can take
+    def __init__(self, per_step: int) -> None:
+        self._per_step = per_step  # the most cells that one step can take
         self.reset(0)
 
     def reset(self, least: int) -> None:
-        self._ordered: tuple[Callable[[], int], int] | None = None  # with `least` at that time
+        self._fetching: tuple[Callable[[], int], int] | None = None  # with `least` at that time
         self.least, self._halfway = least, least // 2
 
     def has_room(self) -> bool:
-        if self.least < self._most and self._ordered is not None:
-            arrived, then = self._ordered
+        if self.least < self._per_step and self._fetching is not None:
+            arrived, then = self._fetching
             self.reset(arrived() - (then - self.least))
-        return self.least >= self._most
+        return self.least >= self._per_step
 
-    def book(self, room: Tensor) -> None:
+    def count_step(self, room: Tensor) -> None:
         """Count a step that is about to take its cells from `room`."""
-        if self._ordered is None and 2 * self._most <= self.least <= self._halfway:
-            self._ordered = _order(room.min()), self.least
-        self.least -= self._most
+        if self._fetching is None and 2 * self._per_step <= self.least <= self._halfway:
+            self._fetching = _start_fetch(room.min()), self.least
+        self.least -= self._per_step
 
 
-def _order(number: Tensor) -> Callable[[], int]:
+def _start_fetch(number: Tensor) -> Callable[[], int]:
     """Start a copy to the host. Reading it waits for that, and not for the work queued since."""
     if number.is_cpu:
         return number.__int__

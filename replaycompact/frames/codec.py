@@ -15,7 +15,7 @@ from ..kernels import load_feature
 from ..kernels.state import State, Write
 from ..store import RowStore
 from ..store.layout import Layout
-from .cells import Gauge, Users, free_all_but, in_use, move_frames, rows_that_fit
+from .cells import RoomEstimate, Users, free_all_but, in_use, move_frames, rows_that_fit
 from .layout import SharedLayout
 from .options import SharedFrames
 from .pool import FrameKernels, Pool, frame_bytes
@@ -25,8 +25,9 @@ from .served import PolicyLayout
 _RING_HEADROOM = 1 / 32
 # A pool that is full while its lane is emptier than this holds stacks that do not overlap.
 _POOR_FILL = 0.6
-# The pool has a margin over one frame a row. This share of it goes to the frames that each run of
-# kept rows needs at its start, and the rest to the episodes' first frames.
+# Neighbouring rows share all frames but one, so a compaction keeps rows in runs. The first row of a
+# run, and of an episode, needs a whole stack. The pool's margin over one frame a row pays for that,
+# and this share of the margin goes to the runs.
 _MARGIN_FOR_RUNS = 0.75
 _LEAST_MARGIN = 0.05
 _LEAST_RUNS = 8  # in a lane, so that a policy has something to choose from
@@ -45,11 +46,11 @@ class FrameCodec:
             raise TypeError(f"frames is {frames!r}. Pass rc.SharedFrames(stack=4, dim=0), or None.")
         self.frames, self._n_step = frames, n_step
         self.evictions = 0  # of rows, for want of room in the pool
-        self._waiting: Sequence[Tensor] = ()
-        self._most = 2 * frames.stack  # cells that one step can take
-        # Cells beyond the rows' own: for the last step, the next, and those that wait.
-        self._spare = 2 * self._most + (n_step + 1) * frames.stack * (n_step > 1)
-        self._gauge = Gauge(self._most)
+        self._waiting: Sequence[Tensor] = ()  # the columns of steps that await their n-step return
+        self._per_step = 2 * frames.stack  # the most cells that one step can take
+        # Cells beyond the rows' own: for the last step, the next, and those in `_waiting`.
+        self._spare = 2 * self._per_step + (n_step + 1) * frames.stack * (n_step > 1)
+        self._room = RoomEstimate(self._per_step)
         self._warned_of_overlap = False
         self._drawn: tuple[Tensor, Sequence[Tensor]] | None = None  # the last batch's cells
 
@@ -66,11 +67,11 @@ class FrameCodec:
         if store.layout is None:  # a second layout only adds extras
             self.pool = self._new_pool(store, store.state, layout)
 
-    def _cells(self, slots: int) -> int:
+    def _cells_per_lane(self, slots: int) -> int:
         return math.ceil(round(self.frames.frames_per_row * slots, 6)) + self._spare
 
     def _new_pool(self, store: RowStore, state: State, layout: SharedLayout) -> Pool:
-        cells, parts = self._cells(state.slots), [shared.part for shared in layout.shared]
+        cells, parts = self._cells_per_lane(state.slots), [shared.part for shared in layout.shared]
         each = math.ceil(cells * (frame_bytes(parts) + 4) / state.slots)
         store.allocator.require(state.capacity, layout.row_bytes + each, state.device)
         if state.envs * cells >= 2**31:
@@ -98,9 +99,9 @@ class FrameCodec:
     def encode(self, store: RowStore, step: Write) -> Write:
         store.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
         store.recover()
-        if not self._gauge.has_room():
+        if not self._room.has_room():
             self._find_room(store, step.order)
-        self._gauge.book(self.pool.room)
+        self._room.count_step(self.pool.room)
         sources, stacks = list(step.sources), []
         for shared in _layout(store).shared:
             obs, after = shared.columns
@@ -138,13 +139,13 @@ class FrameCodec:
     def _find_room(self, store: RowStore, mask: Tensor | None) -> None:
         """Read the true room, and free more if a lane of this step may run out. A GPU waits."""
         pool = self.pool
-        self._gauge.reset(int(pool.room.min()))
-        if self._gauge.has_room():
+        self._room.reset(int(pool.room.min()))
+        if self._room.has_room():
             return
-        if mask is not None and not (mask & (pool.room < self._most)).any():
+        if mask is not None and not (mask & (pool.room < self._per_step)).any():
             return
         share = _RING_HEADROOM if store.state.ring else (1 - store.retention.fraction) / 2
-        wanted = self._most + int(share * (pool.cells - self._spare))
+        wanted = self._per_step + int(share * (pool.cells - self._spare))
         with store.stopwatch.running():
             used = in_use(pool, users := self.users(store))
             if int((counts := used.sum(1)).max()) > pool.cells - wanted:
@@ -154,7 +155,7 @@ class FrameCodec:
                 )
                 used = in_use(pool, users)
             free_all_but(pool, used)
-        self._gauge.reset(wanted)
+        self._room.reset(wanted)
 
     def _warn_of_overlap(self, state: State, counts: Tensor) -> None:
         lane = counts.argmax()
@@ -183,18 +184,20 @@ class FrameCodec:
         return max(1, min(math.ceil(extra / margin), store.state.slots // _LEAST_RUNS))
 
     def sweep(self, store: RowStore) -> None:
-        self._gauge.reset(0)
+        self._room.reset(0)
         free_all_but(self.pool, in_use(self.pool, self.users(store)))
 
     def resize(self, store: RowStore, new: State) -> tuple[Callable[[], None], int]:
         pool, users = self._new_pool(store, new, _layout(store)), self.users(store, new)
-        lost = store.trim(partial(rows_that_fit, self.pool, users, pool.cells - self._most), new)
+        lost = store.trim(
+            partial(rows_that_fit, self.pool, users, pool.cells - self._per_step), new
+        )
         pinned, evictions = move_frames(self.pool, pool, users), self.evictions + lost
 
         def switch() -> None:
             for cells, renumbered in pinned:
                 cells.copy_(renumbered)
-            self._gauge.reset(0)
+            self._room.reset(0)
             self.pool, self.evictions, self._drawn = pool, evictions, None
 
         return switch, lost
@@ -202,13 +205,13 @@ class FrameCodec:
     def refuse_reserve(self) -> NoReturn:
         raise RuntimeError(
             "reserve is for adding inside a CUDA graph, which a buffer with shared frames cannot "
-            f"do: a step takes from 0 to {self._most} frames, so booking the most would evict "
+            f"do: a step takes from 0 to {self._per_step} frames, so booking the most would evict "
             "rows for nothing. Add outside the graph, and capture sample and update_priorities."
         )
 
     def stats(self, store: RowStore) -> dict[str, float]:
         used = int(in_use(self.pool, self.users(store)).sum()) if store.layout else 0
-        capacity = store.envs * self._cells(store.state.slots)
+        capacity = store.envs * self._cells_per_lane(store.state.slots)
         return {
             "frames": used,
             "frame_capacity": capacity,

@@ -1,4 +1,4 @@
-"""A row whose shared arrays have given way to the cells of their frames."""
+"""The layout of a stored row, which holds cell numbers in place of each shared array."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ class Shared(NamedTuple):
     runs: dict[tuple[int, ...], int]  # `Stacks.run`, for each set of strides that needs no copy
 
     def stacks(self, tensor: Tensor) -> Stacks:
+        """An argument of `add` as the kernels take it, copied only if its strides call for that."""
         if (run := self.runs.get(tensor.stride()[1:])) is None:
             return Stacks(tensor.contiguous(), self.part.run)
         return Stacks(tensor, run)
 
 
 class SharedLayout(Layout):
-    """It has a column for each of `served`. A shared one holds int32 `[stack]` cells.
+    """The columns of `served`, with int32 `[stack]` cell numbers in place of each shared one.
 
     All shared arrays of an observation have the same cells, since a frame holds a part of each.
     """
@@ -96,6 +97,7 @@ def _covers(key: str | int, path: str) -> bool:
 
 
 def _runs(column: Column, frames: SharedFrames) -> dict[tuple[int, ...], int]:
+    """`Shared.runs`, after checking that the column is a stack."""
     shape, stack, dim = column.shape, frames.stack, frames.dim
     if stack == 1:
         return {_strides(shape): column.nbytes}

@@ -1,4 +1,8 @@
-"""Stacks into the pool of frames, in three launches, and out again in one."""
+"""Stacks into the pool of frames, in three launches, and out again in one.
+
+`_compare` flags each guess that differs from its frame, `_assign` gives each frame a known cell or
+a free one, and `_keep` copies the new frames in. `_stack` or `_weave` puts a batch together.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +14,10 @@ from torch import Tensor
 
 from ..kernels.on_triton.launch import Kernel, cdiv, power_of_two
 from ..kernels.on_triton.rows import ROWS, copy_rows, stripes_for, unsigned
-from . import pool as shared
 from .on_torch import planar
-from .pool import Part, Pool, Stacks
+from .pool import GUESSES, Part, Pool, Stacks
 
-_GUESSES = tl.constexpr(shared.GUESSES)
+_GUESSES = tl.constexpr(GUESSES)
 _TILE = tl.constexpr(64)  # words of each frame that are compared at a time
 _BLOCK = tl.constexpr(1024)  # words of an interleaved stack that a program fills at a time
 
@@ -23,21 +26,21 @@ def share(pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) 
     envs, stack, device = pool.envs, pool.stack, pool.device
     count = envs * 2 * stack
     if pool.prepared is None:
-        # `_assign` clears the flags. Any that an interrupt leaves set only cost a frame.
-        differs = pool.workspace.take("differs", count * shared.GUESSES, torch.int32, device)
+        # `_assign` clears the flags. If Ctrl-C leaves one set, a frame is merely stored twice.
+        differs = pool.workspace.take("differs", count * GUESSES, torch.int32, device)
         pool.prepared = differs.zero_(), pool.workspace.take("fresh", count, torch.int32, device)
     differs, fresh = pool.prepared
 
     places, copies = [], []
     for part, pair in zip(pool.parts, sources, strict=True):
         tensors = [s.tensor if s.run == part.size else planar(pool, part, s) for s in pair]
-        copies.append(tensors)  # until the last launch that reads them
+        copies.append(tensors)  # kept alive until the last launch that reads them
         place = [n for t in tensors for n in (t.data_ptr(), t.stride(0) * t.itemsize)]
         align = math.gcd(16, part.offset, part.size, pool.frame_bytes, *place)
         frames = pool.frames.data_ptr() + part.offset
         places.append((frames, *place, envs, stack, pool.frame_bytes, part.size, align, ROWS))
 
-    tiles = cdiv(count * shared.GUESSES, ROWS)
+    tiles = cdiv(count * GUESSES, ROWS)
     for part, arguments in zip(pool.parts, places, strict=True):
         grid = tiles, stripes_for(tiles, part.size)
         _compare(grid, device, pool.latest, pool.guesses, differs, *arguments)

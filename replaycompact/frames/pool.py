@@ -2,6 +2,9 @@
 
 A *frame* is one step's share of every shared array, side by side. It lies in a *cell*, and a row
 holds the cell of each of its frames. Cell 0 is all zeros for good; each lane owns `cells` others.
+
+A stack may interleave its frames. Its `run` is the bytes of one frame that lie together: the whole
+frame in uint8 `[4, 84, 84]`, and 1 in `[84, 84, 4]`.
 """
 
 from __future__ import annotations
@@ -37,9 +40,9 @@ class Stacks(NamedTuple):
 def guesses(stack: int) -> list[list[int]]:
     """Where each frame of `obs`, then of `next_obs`, may have been seen, likeliest first.
 
-    Entries index the zero frame, the lane's last `next_obs`, this `obs` and this `next_obs`,
-    end to end. Besides the usual overlap they cover padding, a skipped step, a `next_obs` that
-    repeats `obs`, and stacks with the newest frame first.
+    The known frames are numbered in this order: the zero frame, the lane's last `next_obs`, this
+    `obs` and this `next_obs`. Besides the usual overlap, the guesses cover padding, a skipped step,
+    a `next_obs` that repeats `obs`, and stacks with the newest frame first.
     """
     last, obs, after = (range(1 + i * stack, 1 + (i + 1) * stack) for i in range(3))
 
@@ -74,12 +77,12 @@ class Pool:
                 return zeros(rows * width, dtype, device).view(rows, width)
 
             self.frames = memory.view(-1, self.frame_bytes)
-            # A lane takes `free[env, room[env] - 1]` next.
+            # `room` counts a lane's free cells, of which it takes `free[env, room[env] - 1]` next.
             self.free = make(torch.int32, envs, cells)
             self.room = zeros(envs, torch.int32, device)
             # The cells of each lane's last step: those of `obs`, then those of `next_obs`.
             self.latest = make(torch.int32, envs, 2 * stack)
-            self.sides = self.latest.split(stack, 1)
+            self.sides = self.latest.split(stack, 1)  # those two halves
             self.guesses = make(torch.int32, 2 * stack, GUESSES)
         self.guesses.copy_(torch.tensor(guesses(stack), device="cpu"))
 

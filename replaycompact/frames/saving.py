@@ -32,11 +32,11 @@ def capture(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None:
     used = in_use(pool, codec.users(store))
 
     def parts() -> Iterator[Tensor]:
-        stage = None
+        scratch = None
         for cells in chunks(pool, used):
-            if stage is None or len(stage) < len(cells):
-                stage = pool.frames.new_empty(len(cells), pool.frame_bytes)
-            yield torch.index_select(pool.frames, 0, cells, out=stage[: len(cells)]).view(-1)
+            if scratch is None or len(scratch) < len(cells):
+                scratch = pool.frames.new_empty(len(cells), pool.frame_bytes)
+            yield torch.index_select(pool.frames, 0, cells, out=scratch[: len(cells)]).view(-1)
 
     snapshot.arrays |= {
         "frames.latest": Array.of(pool.latest),
@@ -69,7 +69,7 @@ def restore_pool(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None
         return
     pool = codec.pool
     snapshot.fill("frames.latest", pool.latest)
-    _audit(snapshot, pool, codec.users(store))
+    _check_cells(snapshot, pool, codec.users(store))
     used = in_use(pool, codec.users(store))
     stream = snapshot.stream("frames", torch.uint8, (int(used.sum()), pool.frame_bytes))
     for cells in chunks(pool, used):
@@ -77,13 +77,14 @@ def restore_pool(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None
             0, cells, stream.fill(pool.frames.new_empty(len(cells), pool.frame_bytes))
         )
     free_all_but(pool, used)
-    # Cells that awaited a sweep go on waiting, so that the next one comes when it would have.
+    # Unused cells that no sweep had freed stay so, or a resumed run would sweep at other steps.
     room = snapshot.fill("frames.room", torch.empty_like(pool.room))
     snapshot.require((room >= 0) & (room <= pool.room), "a lane has more free cells than there are")
     pool.room.copy_(room)
 
 
-def _audit(snapshot: Snapshot, pool: Pool, users: Users) -> None:
+def _check_cells(snapshot: Snapshot, pool: Pool, users: Users) -> None:
+    """Refuse cell numbers that would lead a kernel outside its lane's part of the pool."""
     state, layout, pinned = users
     every = torch.arange(pool.envs, device=pool.device)
 

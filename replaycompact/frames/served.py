@@ -20,7 +20,7 @@ from .pool import FrameKernels, Part, Pool
 if TYPE_CHECKING:
     from .layout import SharedLayout
 
-_LEAST, _MOST = 1 << 17, 1 << 27  # bytes of an array that is worth keeping
+_LEAST, _MOST = 1 << 17, 1 << 27  # bytes, between which a batch's array is worth reusing
 
 
 class ServedLayout(Layout):
@@ -62,7 +62,7 @@ class ServedLayout(Layout):
         return torch.from_numpy(lent).view(column.stored).view(count, *column.shape).detach()
 
 
-Maker = Callable[[], Any]
+Maker = Callable[[], Any]  # gives a field's value when the policy asks for it
 
 
 class PolicyLayout(Layout):
@@ -70,7 +70,7 @@ class PolicyLayout(Layout):
 
     def __init__(self, layout: SharedLayout, kernels: FrameKernels, pool: Pool) -> None:
         super().__init__(layout.fields)
-        # Not itself, since a cycle would hold a discarded pool until the next collection.
+        # By default this is `self`, a cycle that would keep a discarded pool in memory.
         self.served = layout.served
         self._layout, self._kernels, self._pool = layout, kernels, pool
 

@@ -62,10 +62,11 @@ class RecordTransitions(VectorWrapper):
         super().__init__(envs)
         self.buffer = buffer
         self._obs: Any = None  # None while the envs' state is unknown
+        # The envs that have ended and await their reset, so that their next step is no transition.
         self._ended = torch.zeros(envs.num_envs, dtype=torch.bool, device="cpu")
 
         base = envs.unwrapped
-        self._respaced = envs.single_observation_space != base.single_observation_space
+        self._space_changed = envs.single_observation_space != base.single_observation_space
         # These workers forget a reset that comes right after an episode's end, and reset again.
         self._resets_twice = (
             isinstance(base, AsyncVectorEnv)
@@ -91,7 +92,7 @@ class RecordTransitions(VectorWrapper):
         if asked is None or before is None:
             self.buffer.end_episodes()
         else:
-            # Some envs ignore the mask and reset all. No return may span that either.
+            # Some envs ignore the mask and reset all. No n-step return may span that either.
             self.buffer.end_episodes(mask | self._changed(before, now))
         if not self._resets_twice:
             self._ended = self._ended & ~mask
@@ -154,7 +155,7 @@ class RecordTransitions(VectorWrapper):
 
     def _check_transformed(self, name: str, final: Any) -> None:
         ours, base = self.single_observation_space, self.unwrapped.single_observation_space
-        if self._respaced and final not in ours and final in base:
+        if self._space_changed and final not in ours and final in base:
             raise ValueError(f"{name} lies in {base}, not {ours}. {_TRANSFORM_EACH}")
 
     def _copy(self, name: str, value: Any) -> Any:

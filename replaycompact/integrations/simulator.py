@@ -30,14 +30,15 @@ class Recorder:
     """
 
     def __init__(self, buffer: ReplayBuffer | BackgroundWriter) -> None:
-        store = buffer.buffer if isinstance(buffer, BackgroundWriter) else buffer
-        if not isinstance(store, ReplayBuffer):
+        inner = buffer.buffer if isinstance(buffer, BackgroundWriter) else buffer
+        if not isinstance(inner, ReplayBuffer):
             raise TypeError(
                 f"buffer is {buffer!r}. Pass an rc.ReplayBuffer or an rc.BackgroundWriter."
             )
-        self.buffer, self._store, self._lead = buffer, store, (store.num_envs,)
+        self.buffer, self._store, self._lead = buffer, inner, (inner.num_envs,)
         self._spec: nest.Spec = None
-        self._obs: list[Tensor] = []
+        self._obs: list[Tensor] = []  # the last observation's arrays, and empty until `reset`
+        # Other libraries' arrays that a GPU may still be reading; see `_hold`.
         self._borrowed: deque[tuple[torch.cuda.Event, Any]] = deque()
 
     def reset(self, obs: Any, *, mask: Any = None) -> None:
@@ -91,7 +92,8 @@ class Recorder:
             )
         given = action, reward, obs, truncated, terminated, done, final_obs, mask, td_error, extras
         leaves = self._leaves("obs", obs)
-        # An episode that ends unseen gets its last known observation, never the next one's first.
+        # Without `final_obs`, an ended episode's `next_obs` repeats its last known observation. It
+        # must not be the next episode's first.
         lasts = self._obs if final_obs is None else self._leaves("final_obs", final_obs)
         ended, timeout, terminal, dropped, stored = self._flags
 

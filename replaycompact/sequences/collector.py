@@ -34,54 +34,56 @@ class WindowCollector:
     ) -> None:
         store.warm_up(layout, _PACKAGE)
         self._kernels = cast(WindowKernels, load_feature(_PACKAGE, store.backend))
-        envs, self.eta = store.envs, eta
+        envs, self._eta = store.envs, eta
 
         def make(dtype: torch.dtype, *shape: int) -> Tensor:
             return zeros(math.prod(shape), dtype, store.device).view(shape)
 
         places = iter(layout.places)
         spans = {name: [next(places) for _ in f.columns] for name, f in layout.fields.items()}
-        # Each step's first error lies after the row, and is never stored.
+        # The `td_error` that each step came with lies after the row, and is not stored with it.
         row_end = _aligned(layout.row_bytes)
         entries = [span for name in (*GIVEN, "discount", "valid") for span in spans[name]]
         entries.append((row_end, 4 * length))
-        *saved, state_bytes = accumulate((_aligned(n) for _, n in spans["state"]), initial=0)
-        self.open = s = OpenWindows(
+        *ring_offsets, state_bytes = accumulate((_aligned(n) for _, n in spans["state"]), initial=0)
+        self._windows = w = OpenWindows(
             envs,
             length,
             overlap,
             gamma,
             obs=[Track(place, size // (length + 1)) for place, size in spans["obs"]],
             entries=[Track(place, size // length) for place, size in entries],
-            state=[Track(*span, at) for span, at in zip(spans["state"], saved, strict=True)],
-            truncated_place=spans["truncated"][0][0],
-            start_place=spans["start"][0][0],
-            windows=make(torch.uint8, envs, 2, row_end + _aligned(4 * length)),
+            state=[Track(*span, at) for span, at in zip(spans["state"], ring_offsets, strict=True)],
+            truncated_offset=spans["truncated"][0][0],
+            start_offset=spans["start"][0][0],
+            rows=make(torch.uint8, envs, 2, row_end + _aligned(4 * length)),
             states=make(torch.uint8, envs, overlap // (length - overlap) + 1, state_bytes),
             **{name: make(torch.int64, envs) for name in ("sides", "fills", "starts", "breaks")},
             discounts=make(torch.float32, envs),
             order=make(torch.int32, envs, 2),
-            cells=make(torch.int64, envs, 2),
+            cursors=make(torch.int64, envs, 2),
             journal=store.journal,
             calls=0,
         )
         self._steps = step_layout(layout)
-        self.measured = self.warned = False  # whether any step came with an error, or broke
-        self._finished = Write(layout.views(s.windows), 2, None, s.order)
+        self.measured = False  # whether any step has come with a `td_error`
+        self._warned = False  # of an abandoned episode
+        self._finished = Write(layout.views(w.rows), 2, None, w.order)
         self._valid = layout.nested(self._finished.sources, (envs, 2))["valid"]
-        self._errors = s.windows[..., row_end : row_end + 4 * length].view(torch.int32)
+        self._errors = w.rows[..., row_end : row_end + 4 * length].view(torch.int32)
         self._true = make(torch.bool, envs).fill_(True)
         self._no_error = make(torch.int32, envs).fill_(NO_ERROR)
-        self._host = (s.order.numpy(), s.breaks.numpy()) if s.order.is_cpu else None
+        # On a CPU, `order` and `breaks` are free to read after each step.
+        self._host = (w.order.numpy(), w.breaks.numpy()) if w.order.is_cpu else None
 
     def sources(self, values: Mapping[str, Any], lead: tuple[int, ...]) -> list[Tensor]:
         """The arguments of `add` or `extend`, checked, in the order that `add` below takes."""
-        if values["state"] is not None and not self.open.state:
+        if values["state"] is not None and not self._windows.state:
             raise ValueError(
                 "state is given, but the first step had none, and it fixes the fields. Pass "
                 "state from the first step on, as zeros where an episode starts."
             )
-        if values["state"] is None and self.open.state:
+        if values["state"] is None and self._windows.state:
             raise ValueError(
                 "state is None, but the first step had one. Pass it with every step, as zeros "
                 "where an episode starts."
@@ -91,23 +93,23 @@ class WindowCollector:
     def add(self, sink: RowSink, step: Write) -> None:
         """The step's sources are `obs`, `next_obs`, `state`, and then those of `GIVEN`."""
         sources, error = step.sources, step.errors
-        s, images = self.open, len(self.open.obs)
-        given = 2 * images + len(s.state)
-        made = s.discounts, self._true, self._no_error if error is None else error
+        w, n_obs = self._windows, len(self._windows.obs)
+        given = 2 * n_obs + len(w.state)
+        made = w.discounts, self._true, self._no_error if error is None else error
         parts = Step(
-            obs=sources[:images],
-            next_obs=sources[images : 2 * images],
+            obs=sources[:n_obs],
+            next_obs=sources[n_obs : 2 * n_obs],
             entries=(*sources[given:], *made),
-            state=sources[2 * images : given],
+            state=sources[2 * n_obs : given],
             terminated=sources[-3].contiguous(),
             truncated=sources[-2].contiguous(),
             mask=step.order,
         )
         sink.begin_write()
         self.measured |= error is not None
-        self._kernels.append(s, parts)
+        self._kernels.append(w, parts)
         self._release(sink, 1)
-        if self._host is not None and not self.warned and self._host[1].any():
+        if self._host is not None and not self._warned and self._host[1].any():
             self.breaks()
 
     def extend(self, sink: RowSink, steps: Write) -> None:
@@ -116,7 +118,7 @@ class WindowCollector:
 
     def end_episodes(self, sink: RowSink, mask: Tensor | None) -> None:
         sink.begin_write()
-        close(self.open, self._true if mask is None else mask)
+        close(self._windows, self._true if mask is None else mask)
         self._release(sink, 0)
 
     def _release(self, sink: RowSink, steps: int) -> None:
@@ -125,18 +127,18 @@ class WindowCollector:
         release(sink, None if idle else self.finished(), steps, masked=True)
 
     def finished(self) -> Write:
-        """The windows that `open.order` marks, with their errors."""
+        """The windows that `OpenWindows.order` marks, with their errors."""
         if not self.measured:
             return self._finished
-        mixed = window_errors(self._errors.view(torch.float32), self._valid, self.eta)
+        mixed = window_errors(self._errors.view(torch.float32), self._valid, self._eta)
         mixed.view(torch.int32).masked_fill_((self._errors == NO_ERROR).any(-1), NO_ERROR)
         return self._finished._replace(errors=mixed)
 
     def breaks(self) -> int:
         """The episodes that were found to be abandoned, with one warning. On a GPU, this waits."""
-        count = int(self.open.breaks.sum())
-        if count and not self.warned:
-            self.warned = True
+        count = int(self._windows.breaks.sum())
+        if count and not self._warned:
+            self._warned = True
             warnings.warn(
                 "obs was not the next_obs of the env's step before, although its episode had not "
                 "ended, so the window was closed there and a new episode begun. Call "
@@ -148,20 +150,21 @@ class WindowCollector:
         return count
 
     def arrays(self) -> dict[str, Tensor]:
-        s, names = self.open, ("windows", "states", "sides", "fills", "starts", "breaks")
+        w, names = self._windows, ("states", "sides", "fills", "starts", "breaks")
         others = {
-            "deferred.order": s.order,
-            "scratch.discounts": s.discounts,
-            "scratch.cells": s.cells,
+            "deferred.order": w.order,
+            "scratch.discounts": w.discounts,
+            "scratch.cursors": w.cursors,
         }
-        return {f"open.{name}": getattr(s, name) for name in names} | others
+        saved = {f"open.{name}": getattr(w, name) for name in names}
+        return {"open.windows": w.rows} | saved | others
 
     def loaded(self, snapshot: Snapshot) -> None:
-        s = self.open
-        inside = (s.sides >> 1 == 0) & (s.fills >= 0) & (s.fills <= s.length) & (s.starts >= 0)
-        aligned = s.starts % (s.length - s.overlap) == 0
+        w = self._windows
+        inside = (w.sides >> 1 == 0) & (w.fills >= 0) & (w.fills <= w.length) & (w.starts >= 0)
+        aligned = w.starts % (w.length - w.overlap) == 0
         snapshot.require(inside & aligned, "a lane's cursor lies outside its window")
-        self.warned = bool(s.breaks.any())
+        self._warned = bool(w.breaks.any())
 
 
 def _aligned(size: int) -> int:

@@ -20,7 +20,7 @@ from . import windows
 from .collector import WindowCollector
 
 _ARGUMENTS = ("obs", "next_obs", "state", *windows.GIVEN)
-ROWS_HELD = 1  # the open window
+ROWS_HELD = 1  # a lane's open window, for which the store keeps a slot
 
 
 class Settings(NamedTuple):
@@ -98,7 +98,7 @@ class WindowIntake:
         store.journal.attempt(lambda: store.define(layout), install)
 
     def unknown_layout(self) -> Layout:
-        return windows.unknown(self.settings.length)
+        return windows.unknown_layout(self.settings.length)
 
     def describe(self) -> dict[str, Any]:
         return self.settings._asdict() | {

@@ -16,46 +16,55 @@ _WORDS = tl.constexpr(512)  # that a program moves at a time
 Numbers = tuple[tuple[int, ...], ...]
 
 
-def append(s: OpenWindows, step: Step) -> None:
-    obs, images = _described(s.obs, step.obs)
-    next_obs, next_images = _described(s.obs, step.next_obs)
-    entries, tracks = _described(s.entries, step.entries)
-    state, parts = _described(s.state, step.state)
-    windows, device, shape = s.windows.data_ptr(), s.windows.device, (s.length, s.overlap)
-    s.calls += 1
+def append(w: OpenWindows, step: Step) -> None:
+    obs, obs_tracks = _described(w.obs, step.obs)
+    next_obs, next_obs_tracks = _described(w.obs, step.next_obs)
+    entries, tracks = _described(w.entries, step.entries)
+    state, state_tracks = _described(w.state, step.state)
+    rows, device, shape = (w.rows.data_ptr(), w.rows.device, (w.length, w.overlap))
+    w.calls += 1
     advance = partial(
         _advance,
-        (s.envs,),
+        (w.envs,),
         device,
-        *(windows, s.sides, s.fills, s.starts, s.breaks, s.discounts, s.order, s.cells, obs),
-        *(step.terminated, step.truncated, step.mask, s.gamma, s.calls, images),
-        *(*shape, s.windows.shape[2], s.truncated_place, s.start_place),
+        *(rows, w.sides, w.fills, w.starts, w.breaks, w.discounts, w.order, w.cursors, obs),
+        *(step.terminated, step.truncated, step.mask, w.gamma, w.calls, obs_tracks),
+        *(*shape, w.rows.shape[2], w.truncated_offset, w.start_offset),
     )
-    widest = max(track.size for track in (*s.obs, *s.entries, *s.state))
+    widest = max(track.size for track in (*w.obs, *w.entries, *w.state))
     copy = partial(
         _copy_step,
-        (s.envs, max(1, min(cdiv(widest, 4 * _WORDS.value), 2048 // s.envs))),
+        (w.envs, max(1, min(cdiv(widest, 4 * _WORDS.value), 2048 // w.envs))),
         device,
-        *(windows, s.states.data_ptr(), s.sides, s.starts, s.cells, s.calls),
+        *(rows, w.states.data_ptr(), w.sides, w.starts, w.cursors, w.calls),
         *(obs, next_obs + entries, state),
-        *(images, next_images + tracks, parts, *shape, s.windows.shape[2], *s.states.shape[1:]),
+        *(
+            obs_tracks,
+            next_obs_tracks + tracks,
+            state_tracks,
+            *shape,
+            w.rows.shape[2],
+            *w.states.shape[1:],
+        ),
     )
-    call, sources_hold = s.calls, True
+    call, sources_valid = w.calls, True
 
     def copy_or_abandon() -> None:
-        if sources_hold:
+        if sources_valid:
             copy()
-        else:  # it is run by a later call, so the windows that lack this step can only be dropped
-            s.fills.masked_fill_((s.cells[:, 0] >= 0) & (s.cells[:, 1] // 2 == call), 0)
+        else:
+            # After Ctrl-C the journal may run this in a later call, when the step's tensors may be
+            # gone. The windows that lack the step can then only be dropped.
+            w.fills.masked_fill_((w.cursors[:, 0] >= 0) & (w.cursors[:, 1] // 2 == call), 0)
 
     try:
-        s.journal.attempt(advance, copy_or_abandon)
+        w.journal.attempt(advance, copy_or_abandon)
     finally:
-        sources_hold = False
+        sources_valid = False
 
 
 def _described(tracks: Sequence[Track], sources: Sequence[Tensor]) -> tuple[Numbers, Numbers]:
-    """Each source's address and stride, and each track with the width of word that suits it."""
+    """Each source's address and stride, and each track with the widest word that can copy it."""
     places = [(source.data_ptr(), source.stride(0) * source.itemsize) for source in sources]
     pairs = zip(tracks, places, strict=True)
     constants = tuple([(*track, math.gcd(4, *track, *place)) for track, place in pairs])
@@ -92,14 +101,14 @@ def _differs(a: tl.tensor, b: tl.tensor, SIZE: tl.constexpr, WORD: tl.constexpr)
 
 @Kernel
 def _advance(
-    windows: tl.int64,
+    rows: tl.int64,
     sides: tl.tensor,
     fills: tl.tensor,
     starts: tl.tensor,
     breaks: tl.tensor,
     discounts: tl.tensor,
     orders: tl.tensor,
-    cells: tl.tensor,
+    cursors: tl.tensor,
     obs: tl.tuple,
     terminated: tl.tensor,
     truncated: tl.tensor,
@@ -110,7 +119,7 @@ def _advance(
     LENGTH: tl.constexpr,
     OVERLAP: tl.constexpr,
     PITCH: tl.constexpr,
-    CUT_AT: tl.constexpr,
+    TRUNCATED_AT: tl.constexpr,
     START_AT: tl.constexpr,
 ) -> None:
     env = tl.program_id(0).to(tl.int64)
@@ -118,14 +127,14 @@ def _advance(
     active = env >= 0
     if mask is not None:
         active = tl.load(mask + env) != 0
-    old, broken, seen = windows + (2 * env + side) * PITCH, env < 0, tl.load(breaks + env)
+    old, broken, seen = rows + (2 * env + side) * PITCH, env < 0, tl.load(breaks + env)
     for c in tl.static_range(len(OBS)):
         last = old + OBS[c][0] + fill * OBS[c][1]
         broken |= _differs(last, _source(obs[c], env), OBS[c][1], OBS[c][3])
     broken &= active & (fill > 0)
     closed = broken & (fill < LENGTH)
     tl.debug_barrier()
-    tl.store((old + CUT_AT + fill - 1).to(tl.pointer_type(tl.int8)), 1, closed)
+    tl.store((old + TRUNCATED_AT + fill - 1).to(tl.pointer_type(tl.int8)), 1, closed)
     tl.store(breaks + env, seen + 1, broken)
 
     begins = broken | (fill == 0)
@@ -138,10 +147,10 @@ def _advance(
     finished = active & (ended | (fill + 1 == LENGTH))
     tl.store(orders + 2 * env + new, tl.where(finished, closed.to(tl.int32) + 1, 0))
     tl.store(orders + 2 * env + 1 - new, closed.to(tl.int32))
-    tl.store(cells + 2 * env, tl.where(active, fill, -1))
-    tl.store(cells + 2 * env + 1, 2 * call + (begins | slides).to(tl.int64))
+    tl.store(cursors + 2 * env, tl.where(active, fill, -1))
+    tl.store(cursors + 2 * env + 1, 2 * call + (begins | slides).to(tl.int64))
     tl.store(discounts + env, tl.where(terminal, 0.0, gamma))
-    row = windows + (2 * env + new) * PITCH
+    row = rows + (2 * env + new) * PITCH
     tl.store((row + START_AT).to(tl.pointer_type(tl.int64)), start, active)
     tl.store(sides + env, new, active)
     tl.store(starts + env, start, active)
@@ -150,11 +159,11 @@ def _advance(
 
 @Kernel
 def _copy_step(
-    windows: tl.int64,
+    rows: tl.int64,
     states: tl.int64,
     sides: tl.tensor,
     starts: tl.tensor,
-    cells: tl.tensor,
+    cursors: tl.tensor,
     call: tl.int64,
     obs: tl.tuple,
     entries: tl.tuple,
@@ -170,11 +179,11 @@ def _copy_step(
 ) -> None:
     STRIDE: tl.constexpr = LENGTH - OVERLAP
     env = tl.program_id(0).to(tl.int64)
-    fill, mark = tl.load(cells + 2 * env), tl.load(cells + 2 * env + 1)
+    fill, mark = tl.load(cursors + 2 * env), tl.load(cursors + 2 * env + 1)
     began = mark % 2 != 0
     side, start = tl.load(sides + env), tl.load(starts + env)
-    new, old = windows + (2 * env + side) * PITCH, windows + (2 * env + 1 - side) * PITCH
-    # If Ctrl-C came before `_advance` was launched, the cells are those of an earlier call.
+    new, old = rows + (2 * env + side) * PITCH, rows + (2 * env + 1 - side) * PITCH
+    # If Ctrl-C came before `_advance` was launched, the cursors are those of an earlier call.
     if (fill >= 0) & (mark // 2 == call):
         if began & (start == 0):
             for c in tl.static_range(len(OBS)):
@@ -193,6 +202,6 @@ def _copy_step(
                 cell = lane + (start + fill) // STRIDE % RING * STATE_BYTES
                 _copy(cell, given, STATE[c][1], STATE[c][1], STATE[c][3])
             if began:
-                # The cell that was just written is never read back, which would be a race.
+                # The entry that was just written is never read back, which would be a race.
                 first = tl.where(fill == 0, given, lane + start // STRIDE % RING * STATE_BYTES)
                 _copy(new + STATE[c][0], first, STATE[c][1], STATE[c][1], STATE[c][3])

@@ -25,9 +25,9 @@ from ..kernels.journal import Journal
 class Track(NamedTuple):
     """One column of a window, in bytes."""
 
-    place: int
+    offset: int  # in the window's row
     size: int  # of one step's entry
-    saved: int = 0  # for a state, its place in a cell of `OpenWindows.states`
+    ring_offset: int = 0  # for a recurrent state, its offset in an entry of `OpenWindows.states`
 
 
 class Step(NamedTuple):
@@ -49,25 +49,27 @@ class OpenWindows:
     overlap: int
     gamma: float
     obs: Sequence[Track]  # of `length + 1` entries
-    entries: Sequence[Track]  # of `length`
+    entries: Sequence[Track]  # of `length`: action, reward and all else that each step has
     state: Sequence[Track]  # of one
-    truncated_place: int
-    start_place: int
-    windows: Tensor  # uint8 [envs, 2, bytes]
-    # uint8 [envs, cells, bytes]: a ring of the states at which windows yet to begin will start.
+    truncated_offset: int  # of these two columns in a row
+    start_offset: int
+    rows: Tensor  # uint8 [envs, 2, bytes]: the two sides, each laid out as a stored row
+    # uint8 [envs, entries, bytes]: a ring of recurrent states. A window begins with its overlap, so
+    # the state of its first step came some steps earlier, and waits here.
     states: Tensor
     # Each int64 [envs].
-    sides: Tensor
+    sides: Tensor  # 0 or 1: the side that is being filled
     fills: Tensor  # steps in the window, and 0 if no episode is open
     starts: Tensor  # the episode's steps before the window
     breaks: Tensor  # episodes found to be abandoned
     # The results of the last call.
     discounts: Tensor  # float32 [envs]
     order: Tensor  # int32 [envs, 2], as `Write.order`
-    # int64 [envs, 2]: where the step went, or -1, and twice `calls` plus whether a window began
-    cells: Tensor
+    # int64 [envs, 2], from Triton's first launch to its second: the step's place in its window, or
+    # -1 if it is masked; and `2 * calls`, plus 1 if the step begins a window.
+    cursors: Tensor
     journal: Journal
-    calls: int  # of `append`, where a back end counts them
+    calls: int  # of `append`, on Triton
     prepared: Any = None  # whatever the back end derives from the above
 
 

@@ -63,7 +63,7 @@ def layout_of(
     return Layout(fields | {"state": state, "start": Field.scalar("start", torch.int64)})
 
 
-def unknown(length: int) -> Layout:
+def unknown_layout(length: int) -> Layout:
     """What a buffer that has never been written serves, with no rows."""
     values = dict.fromkeys(("obs", "action", "next_obs"), torch.zeros(1, device="cpu"))
     return layout_of(values | {"extras": None, "state": None}, 1, length, {})

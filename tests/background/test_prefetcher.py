@@ -42,15 +42,15 @@ def test_the_path_between_devices_draws_the_same_rows():
 
 @pytest.mark.parametrize("source", DEVICES)
 @pytest.mark.parametrize("target", DEVICES)
-def test_a_stage_reuses_its_memory_and_pins_it_for_a_gpu(source, target):
+def test_a_transfer_reuses_its_memory_and_pins_it_for_a_gpu(source, target):
     source, target = (torch.empty(0, device=device).device for device in (source, target))
-    stage, addresses = Transfer(source, target, Streams(target)), set()
+    transfer, addresses = Transfer(source, target, Streams(target)), set()
     for size in (100, 3, 100, 50):
-        flags, values = stage.open(((torch.bool, (3,)), (torch.float64, (size, 2))))
+        flags, values = transfer.begin(((torch.bool, (3,)), (torch.float64, (size, 2))))
         flags.fill_(True)
         values.fill_(size)
-        stage.seal()
-        with stage.delivered() as arrays:
+        transfer.filled()
+        with transfer.delivered() as arrays:
             assert (arrays[1].device, arrays[1].sum()) == (target, 2 * size**2)
             for array in (values, arrays[1]):
                 assert array.is_pinned() == (array.is_cpu and source != target)

@@ -140,7 +140,7 @@ FIELDS = (*STORE, "layout", "fields")
         (("arrays", "errors", 0), 0x7FC00000, "error is NaN"),
         (("arrays", "masses", 0), 0, "mass"),
         (("arrays", "masses", 0), torch.nan, "mass"),
-        (("arrays", "law", 0), torch.nan, "law"),
+        (("arrays", "law", 0), torch.nan, "priority.s parameters"),
         (("arrays", "law", 3), 2, "beta"),
         (("arrays", "counters", 3), -1, "counter"),
         (("arrays", "counters", 5), 1, "rows that were lost"),

@@ -171,9 +171,9 @@ def test_a_late_reading_of_the_room_never_overstates_it_or_moves_an_eviction(pol
         if t % 200 > 120:  # one lane suddenly takes the most that it can
             for name in ("obs", "next_obs"):
                 step[name][1] = stream.rng.integers(256, size=(2, 5))
-        careful._store.codec._gauge.reset(0)
+        careful._store.codec._room.reset(0)
         ours.add(**step), careful.add(**step)
-        assert ours._store.codec._gauge.least <= ours._store.codec.pool.room.min()
+        assert ours._store.codec._room.least <= ours._store.codec.pool.room.min()
         assert len(ours) == len(careful)
     assert_same(ours.contents(), careful.contents())
     assert ours.stats()["frame_evictions"] > 100

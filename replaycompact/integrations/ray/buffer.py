@@ -1,4 +1,8 @@
-"""`ShardedReplayBuffer`: the handle."""
+"""`ShardedReplayBuffer`: a *handle*, through which one process uses the shards.
+
+Its rows go through `packer` and `outbox`, and its batches come through `draws`. Both ways use
+`links` to call the actors, each of which is a `shard.Shard`.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +26,11 @@ from ...retention import Retention, default_retention
 from ...store.layout import Layout
 from . import launch, saving, totals
 from .draws import Draws
-from .flusher import IdleFlusher
 from .launch import ShardOptions
 from .ledger import Ledger
 from .links import Links
 from .messages import Settings
-from .outbox import Outbox
+from .outbox import IdleFlusher, Outbox
 from .packer import Packer
 
 _NUMPY = {
@@ -36,7 +39,7 @@ _NUMPY = {
 }
 
 
-def _tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _as_tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
     if dtype in _NUMPY:  # whose views cost far less than torch's
         return torch.from_numpy(np.ndarray(shape, _NUMPY[dtype], raw))
     return torch.frombuffer(raw.data, dtype=dtype).view(shape)
@@ -188,7 +191,7 @@ class ShardedReplayBuffer:
         """
         with self._turn():
             self._draws.forget()
-            self._outbox.distrust()
+            self._outbox.expire_peaks()
             self._links.until("flush", self._outbox.landed)
 
     def sample(
@@ -215,7 +218,7 @@ class ShardedReplayBuffer:
         weights = np.minimum(low / masses, 1) ** beta
         weight, key = torch.from_numpy(weights.astype(np.float32)), torch.from_numpy(keys)
         columns = [
-            _tensor(array, column.stored, (size, *column.shape))
+            _as_tensor(array, column.stored, (size, *column.shape))
             for array, column in zip(raw, layout.columns, strict=True)
         ]
         if out is None:
@@ -300,9 +303,9 @@ class ShardedReplayBuffer:
         }
         changes = {name: value for name, value in given.items() if value is not None}
         settings = launch.checked(dataclasses.replace(saved.settings, **changes))
-        buffer = cls.__new__(cls)
         ledger, actors = launch.start(settings, shard_options, saved)
-        buffer._attach(settings, ledger, actors, saved.beta, None)
+        buffer = cls.__new__(cls)
+        buffer.__setstate__((settings, ledger, actors, saved.beta))
         return buffer
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ class Order(NamedTuple):
     sent: float
 
 
-class Taken(NamedTuple):
+class Drawn(NamedTuple):
     """One batch."""
 
     columns: list[np.ndarray]  # uint8 [batch, bytes]
@@ -40,7 +40,7 @@ class Taken(NamedTuple):
     low: float  # the least positive mass of all shards
 
 
-def cut(order: Order, rng: np.random.Generator) -> deque[Taken]:
+def into_batches(order: Order, rng: np.random.Generator) -> deque[Drawn]:
     """As many batches as the answers to an order are sure to fill, copied out of Ray's memory."""
     answers = [(call.status, call.value) for call in order.calls if call.status and call.value]
     if not answers:
@@ -48,7 +48,8 @@ def cut(order: Order, rng: np.random.Generator) -> deque[Taken]:
     size, low = order.size, min(status.low for status, _ in answers)
     masses = np.array([status.mass for status, _ in answers])
     draws = [split(*drawn) for _, drawn in answers]
-    # By the most that a batch could take, since refusing only the unlucky ones would be a bias.
+    # Count on each batch taking the most that it could from every shard. To drop only the batches
+    # that happened to run short would bias the rest.
     most = np.ceil(size * (masses / masses.sum()))
     batches = min(order.batches, int(([len(draw[0]) for draw in draws] // most).min()))
 
@@ -68,15 +69,17 @@ def cut(order: Order, rng: np.random.Generator) -> deque[Taken]:
     keys = columns[0].view(np.int64).reshape(batches, size)
     masses = columns[1].view(np.float32).reshape(batches, size).astype(np.float64)
     fields = [c.view(np.uint8).reshape(batches, size, c.itemsize) for c in columns[2:]]
-    return deque(Taken([f[i] for f in fields], keys[i], masses[i], low) for i in range(batches))
+    return deque(Drawn([f[i] for f in fields], keys[i], masses[i], low) for i in range(batches))
 
 
 class Draws:
+    """A handle's batches: those that are ready, and one order for more that is on its way."""
+
     def __init__(
         self, settings: Settings, links: Links, outbox: Outbox, rng: np.random.Generator
     ) -> None:
         self._prefetch, self._links, self._outbox, self._rng = settings.prefetch, links, outbox, rng
-        self._ready: deque[Taken] = deque()
+        self._ready: deque[Drawn] = deque()
         self._coming: Order | None = None
         self._size, self._sent, self._batch_bytes = 0, 0.0, MESSAGE_BYTES
 
@@ -84,7 +87,7 @@ class Draws:
         """Drop what has been prefetched."""
         self._ready, self._coming = deque(), None
 
-    def take(self, size: int) -> Taken:
+    def take(self, size: int) -> Drawn:
         if size != self._size:
             # Nothing is fetched ahead until a size is asked for twice running.
             self.forget()
@@ -96,7 +99,7 @@ class Draws:
             self._ready = self._next(size, batches, ahead=self._prefetch > 0)
         return self._ready.popleft()
 
-    def _next(self, size: int, batches: int, *, ahead: bool) -> deque[Taken]:
+    def _next(self, size: int, batches: int, *, ahead: bool) -> deque[Drawn]:
         order, self._coming = self._coming, None
         if order is None or _stale(order.sent):
             self._links.revive()
@@ -105,7 +108,7 @@ class Draws:
         coming = self._order(size, batches) if ahead else None
         self._links.wait_for("sample", order.calls)
         self._coming = coming
-        while not (ready := cut(order, self._rng)):
+        while not (ready := into_batches(order, self._rng)):
             # The masses have shifted, or there were no rows. A whole batch from each is enough.
             self._coming, order = None, self._order(size, 1, guess=False)
             self._links.wait_for("sample", order.calls)
@@ -115,6 +118,7 @@ class Draws:
         return ready
 
     def _worth_asking(self) -> bool:
+        """Whether a shard that is up may have rows. It raises if all are up and empty."""
         up = self._links.up()
         if any(link.status is None or link.status.size for link in up):
             return True

@@ -11,10 +11,9 @@ import ray
 from ...base import checks, devices
 from ...core import transitions
 from ...store import RowStore
-from .keys import ERA, eras
-from .ledger import Ledger, claim_era
+from .ledger import ERA, Ledger, Tally, claim_era, eras
 from .links import Links
-from .messages import Journal, Settings
+from .messages import Settings
 from .saving import Saved
 from .shard import Shard
 
@@ -52,9 +51,9 @@ def start(
     ledger = Ledger()
     actors: list[Any] = []
     try:
-        journals = [Journal() for _ in each] if saved is None else _resume(saved, ledger)
-        for index, journal in enumerate(journals):
-            ledger.record(index, journal)
+        tallies = [Tally() for _ in each] if saved is None else _resume(saved, ledger)
+        for index, tally in enumerate(tallies):
+            ledger.record(index, tally)
             actors.append(spawn(each[index], index, settings, ledger))
         links = Links(actors, ledger, settings.timeout)
         links.ask("Starting the shards", "prepare", dict.fromkeys(links.all, ()))
@@ -75,9 +74,9 @@ def stop(ledger: Ledger, actors: list[Any]) -> None:
     ledger.clear()
 
 
-def _resume(saved: Saved, ledger: Ledger) -> list[Journal]:
+def _resume(saved: Saved, ledger: Ledger) -> list[Tally]:
     count = saved.settings.num_shards
-    era = max(mark.journal.serial for mark in saved.marks) // ERA + 1
+    era = max(part.tally.serial for part in saved.parts) // ERA + 1
     if (era := claim_era(saved.settings.lineage, era)) >= eras(count):
         raise OverflowError(
             f"This buffer has been loaded {eras(count) - 1:,} times, which uses up the keys of "
@@ -86,8 +85,8 @@ def _resume(saved: Saved, ledger: Ledger) -> list[Journal]:
         )
     if saved.layout:
         ledger.agree(saved.layout)
-    ledger.set_checkpoint(saved.marks)
-    return [dataclasses.replace(mark.journal, serial=era * ERA) for mark in saved.marks]
+    ledger.set_checkpoint(saved.parts)
+    return [dataclasses.replace(part.tally, serial=era * ERA) for part in saved.parts]
 
 
 def _options(settings: Settings, given: ShardOptions) -> list[dict[str, Any]]:

@@ -16,14 +16,18 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from ...base.versions import add_note
-from .ledger import Ledger, closed
+from .ledger import Ledger, closed_error
 from .messages import Request, Status
 
-_SLICE, _PROBE_SECONDS, _GRACE = 0.1, 0.25, 1.0
+_POLL_SECONDS = 0.1
+_PROBE_SECONDS = 0.25  # between calls to a shard that is down, to see whether it is back
+_GRACE_SECONDS = 1.0  # for which `revive` waits for the answer to such a call
 
 
 @dataclass(eq=False)
 class Call:
+    """One remote call, and in time its answer."""
+
     ref: Any
     request: Request | None
     sent: float
@@ -35,9 +39,11 @@ class Call:
 
 @dataclass(eq=False)
 class Link:
+    """What a handle knows of one shard. Times are `time.monotonic()`."""
+
     index: int
     actor: Any
-    calls: deque[Call] = field(default_factory=deque)
+    calls: deque[Call] = field(default_factory=deque)  # unanswered, oldest first
     status: Status | None = None
     heard: float = -math.inf  # `status` is no older than this
     down: str | None = None  # the cause
@@ -47,7 +53,8 @@ class Link:
 class Links:
     def __init__(self, actors: list[Any], ledger: Ledger, timeout: float) -> None:
         self.all = [Link(index, actor) for index, actor in enumerate(actors)]
-        self.returned: deque[tuple[Request, Any]] = deque()  # never taken, and their rows
+        # Requests that a shard died without taking, each with its rows, for the outbox to resend.
+        self.returned: deque[tuple[Request, Any]] = deque()
         self._ledger, self.timeout = ledger, timeout
         self._number, self._answers, self.closed = secrets.randbits(62), 0, False
 
@@ -57,7 +64,7 @@ class Links:
     def require_open(self) -> None:
         # Any call into Ray after a shutdown would start a new cluster.
         if self.closed or not ray.is_initialized():
-            raise closed()
+            raise closed_error()
 
     def send(self, link: Link, request: Request, rows: Any) -> Call:
         request.number = self._number = self._number + 1
@@ -81,16 +88,17 @@ class Links:
         self.until(what, lambda: all(call.done for call in calls))
 
     def until(self, what: str, ready: Callable[[], object]) -> None:
-        """Take answers until `ready()`, or until none has come for the timeout."""
+        """Take answers until `ready()`. If none comes for the timeout, the error names `what`."""
         waited = 0.0
         while not ready():
             if waited >= self.timeout:
                 raise self._timed_out(what)
             start, answers = time.monotonic(), self._answers
-            self.poll(_SLICE)
+            self.poll(_POLL_SECONDS)
             # Time for which this process was itself suspended says nothing of the shards.
-            waited += min(time.monotonic() - start, 2 * _SLICE)
-            waited *= answers == self._answers
+            waited += min(time.monotonic() - start, 2 * _POLL_SECONDS)
+            if answers != self._answers:
+                waited = 0.0
 
     def poll(self, seconds: float = 0) -> None:
         """Take the answers that have come, waiting this long for the first."""
@@ -100,7 +108,7 @@ class Links:
             ready, _ = ray.wait(list(heads), timeout=seconds)
             if not ready:
                 return
-            self._settle(heads[ready[0]])
+            self._receive(heads[ready[0]])
             seconds = 0
         if seconds:
             time.sleep(seconds)
@@ -109,16 +117,16 @@ class Links:
         """Give the shards that were down when last tried a moment to show that they are back."""
         if down := [link for link in self.all if link.down]:
             self.poll()
-            probes = [(link.calls[0], link.probed + _GRACE) for link in down if link.calls]
+            probes = [(link.calls[0], link.probed + _GRACE_SECONDS) for link in down if link.calls]
             while any(not call.done and time.monotonic() < end for call, end in probes):
-                self.poll(_SLICE)
+                self.poll(_POLL_SECONDS)
 
     def _probe(self) -> None:
         for link in self.all:
             if link.down and not link.calls and time.monotonic() > link.probed + _PROBE_SECONDS:
                 link.probed = self.call(link, "prepare").sent
 
-    def _settle(self, link: Link) -> None:
+    def _receive(self, link: Link) -> None:
         call = link.calls[0]
         try:
             fields, value = ray.get(call.ref)

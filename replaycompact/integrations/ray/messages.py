@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +50,8 @@ class Updates(NamedTuple):
 
     keys: np.ndarray
     errors: np.ndarray
-    calls: np.ndarray  # within a call a key's largest error wins, and between calls the later
+    # The call that each came in. Within a call a key's largest error wins, and then the last call.
+    calls: np.ndarray
 
 
 @dataclass(eq=False)
@@ -58,13 +59,13 @@ class Request:
     """Work for a shard, which does it in this order."""
 
     errors: np.ndarray | None = None  # a block's, whose rows travel beside the request
-    elsewhere: int = EMPTY  # the other shards' largest measured error, as in `State.errors`
+    others_peak: int = EMPTY  # the other shards' largest measured error, as in `State.errors`
     updates: Updates | None = None
-    draw: int = 0
+    draw: int = 0  # rows to sample
     # Handles come and go, so shards keep their counts for them.
-    undelivered: int = 0
-    nonfinite: int = 0
-    number: int = 0
+    undelivered: int = 0  # updates whose own shard was down
+    nonfinite: int = 0  # errors that were refused as NaN or infinite
+    number: int = 0  # by which a handle asks the ledger whether a dead shard had taken it
 
     @property
     def changes(self) -> bool:
@@ -74,7 +75,8 @@ class Request:
 def split(draw: np.ndarray, widths: list[int]) -> list[np.ndarray]:
     """The columns that lie end to end in a draw's bytes: keys, masses, and then the fields.
 
-    Ray's cost is by the array, so a draw travels as one. Each element here is a whole row's part.
+    Ray's cost is by the array, so a draw travels as one. Each column is returned with one opaque
+    element for each row.
     """
     count, start, columns = len(draw) // sum(widths), 0, []
     for width in widths:
@@ -89,31 +91,8 @@ class Status(NamedTuple):
     size: int
     mass: float
     low: float  # the least positive mass
-    peak: int
+    peak: int  # the largest measured error, as in `State.errors`
     trouble: str | None  # why it could not restart from its checkpoint
 
 
 Answer = tuple[tuple[Any, ...], Any]  # a `Status` as a plain tuple, which pickles faster
-
-
-@dataclass
-class Journal:
-    """What a shard has taken in all its lives. It is written before the work is done."""
-
-    rows: int = 0
-    updates: int = 0
-    serial: int = 0  # the first that no row has had
-    restarts: int = 0
-    unreadable: int = 0
-    started: bool = False
-    recent: list[int] = field(default_factory=list)  # the numbers of its last requests
-
-
-class Mark(NamedTuple):
-    """A shard's part of a checkpoint."""
-
-    file: str
-    added: int  # rows and updates whose effect the file holds
-    applied: int
-    runs: list[tuple[int, int]]  # as `Keys` takes them
-    journal: Journal

@@ -19,9 +19,9 @@ from ...checkpoint.archive import PathLike, replacing
 from ...checkpoint.snapshot import FORMAT, check_header, damaged, dtype_name, dtype_named, parsing
 from ...retention import Retention
 from ...store.layout import Layout
-from .ledger import Ledger
+from .ledger import Ledger, SavedShard, Tally
 from .links import Links
-from .messages import Journal, Mark, Settings
+from .messages import Settings
 
 MANIFEST = "shards.json"
 # The partial files of shards that died saving are as large as the rest.
@@ -32,7 +32,7 @@ class Saved(NamedTuple):
     settings: Settings
     beta: float
     layout: Layout | None
-    marks: list[Mark]
+    parts: list[SavedShard]
 
 
 def save(path: PathLike, settings: Settings, beta: float, links: Links, ledger: Ledger) -> None:
@@ -42,20 +42,20 @@ def save(path: PathLike, settings: Settings, beta: float, links: Links, ledger: 
     with FileLock(folder / ".lock", timeout=links.timeout):
         token = secrets.token_hex(8)
         try:
-            marks = _save_shards(folder, token, links)
+            parts = _save_shards(folder, token, links)
         except BaseException as error:
             _sweep(folder, token, own=True)
             add_note(error, f"'{folder}' was not saved, and is as it was.")
             raise
-        entry = _describe(Saved(settings, beta, ledger.layout(), marks))
+        entry = _describe(Saved(settings, beta, ledger.layout(), parts))
         with replacing(folder / MANIFEST) as file:
             manifest = {"format": FORMAT, "version": 1, "crc": _checksum(entry), "sharded": entry}
             file.write(json.dumps(manifest, indent=1).encode())
-        ledger.set_checkpoint(marks)
+        ledger.set_checkpoint(parts)
         _sweep(folder, token, own=False)
 
 
-def _save_shards(folder: Path, token: str, links: Links) -> list[Mark]:
+def _save_shards(folder: Path, token: str, links: Links) -> list[SavedShard]:
     links.until("save", lambda: len(links.up()) == len(links.all))
     files = {link: (str(folder / f"shard{link.index}-{token}.zip"),) for link in links.all}
     calls = links.ask("save", "save", files)
@@ -97,17 +97,14 @@ def read(path: PathLike, retention: Retention | None) -> Saved:
             "retention": policy,
             "storage_dtypes": {name: dtype_named(d) for name, d in saved["storage_dtypes"].items()},
         }
-        marks = [
-            Mark(str(folder / file), added, applied, runs, Journal(**journal))
-            for file, added, applied, runs, journal in entry["shards"]
+        parts = [
+            SavedShard(str(folder / file), added, applied, runs, Tally(**tally))
+            for file, added, applied, runs, tally in entry["shards"]
         ]
         layout = entry["layout"] and plain.layout_from(entry["layout"])
-        result = Saved(Settings(**saved | objects), entry["beta"], layout, marks)
+        result = Saved(Settings(**saved | objects), entry["beta"], layout, parts)
     if isinstance(policy, str):
-        raise ValueError(
-            f"{origin} was saved with a retention policy of your own, {policy}, and a "
-            "checkpoint holds no code. Pass one as retention=."
-        )
+        raise plain.retention_needed(origin, policy)
     return result
 
 
@@ -118,15 +115,15 @@ def _describe(saved: Saved) -> dict[str, Any]:
         "retention": plain.describe_retention(settings.retention),
         "storage_dtypes": {name: dtype_name(d) for name, d in settings.storage_dtypes.items()},
     }
-    # A load starts a new life, which has no requests to account for.
+    # A load starts new shards, which have no requests to account for.
     new = {"started": False, "recent": []}
     return {
         "settings": vars(settings) | described,
         "beta": saved.beta,
         "layout": saved.layout and plain.describe_layout(saved.layout),
         "shards": [
-            [Path(file).name, added, applied, runs, dataclasses.asdict(journal) | new]
-            for file, added, applied, runs, journal in saved.marks
+            [Path(file).name, added, applied, runs, dataclasses.asdict(tally) | new]
+            for file, added, applied, runs, tally in saved.parts
         ],
     }
 

@@ -1,4 +1,4 @@
-"""The actor: an ordinary `ReplayBuffer` with one lane, which takes rows that are already folded."""
+"""The actor: an ordinary `ReplayBuffer` with one lane, which takes finished rows from handles."""
 
 from __future__ import annotations
 
@@ -11,9 +11,41 @@ import torch
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
 from ...store import NO_ERROR, Write
-from .keys import Keys
-from .ledger import Ledger
-from .messages import Answer, Block, Mark, Request, Settings, Updates
+from .ledger import Ledger, SavedShard
+from .messages import Answer, Block, Request, Settings, Updates
+
+
+class Keys:
+    """Translates between a shard's keys and its store's, which count the rows of one lane.
+
+    A restart takes the store back to its checkpoint, where it would give out the same keys again.
+    So the key that users see is `serial * num_shards + shard`, and a shard's serials only rise:
+    a restart goes on after the last one that was given out.
+
+    Args:
+        runs: For each start of the shard, the first store key and the first serial after it.
+    """
+
+    def __init__(self, shard: int, num_shards: int, runs: list[tuple[int, int]]) -> None:
+        self._shard, self._count, self.runs = shard, num_shards, runs
+        self._starts, self._serials = np.array(runs, np.int64).T
+        self._stops = np.append(self._starts[1:], np.iinfo(np.int64).max)
+
+    def public(self, inner: np.ndarray) -> np.ndarray:
+        run = self._starts.searchsorted(inner, "right") - 1
+        return (inner + (self._serials - self._starts)[run]) * self._count + self._shard
+
+    def in_store(self, public: np.ndarray) -> np.ndarray:
+        """The store's keys, with -1 for rows that a restart lost."""
+        serial = public // self._count
+        run = self._serials.searchsorted(serial, "right") - 1
+        inner = serial - (self._serials - self._starts)[run]
+        return np.where((run >= 0) & (inner < self._stops[run]), inner, -1)
+
+    def since(self, serial: int, added: int) -> int:
+        """How many of the store's `added` rows have this serial or a later one."""
+        lengths = np.minimum(self._stops, added) - self._starts
+        return int((self._serials + lengths - serial).clip(0, lengths).sum())
 
 
 class Shard:
@@ -26,20 +58,20 @@ class Shard:
         self._index, self._settings, self._ledger = index, settings, ledger
         self._trouble: str | None = None
         self._failure: Exception | None = None
-        self._journal = ledger.journal(index)
+        self._tally = ledger.tally(index)
         try:
             self._start()
         except Exception as error:
-            if self._journal.started:
+            if self._tally.started:
                 raise
             # Raised here, it would reach the caller as the text of an ActorDiedError.
             self._failure = error
 
     def _start(self) -> None:
-        settings, index, journal = self._settings, self._index, self._journal
-        mark = self._restore()
-        if mark is None:
-            seeds = np.random.SeedSequence([settings.seed, index, journal.restarts])
+        settings, index, tally = self._settings, self._index, self._tally
+        saved = self._restore()
+        if saved is None:
+            seeds = np.random.SeedSequence([settings.seed, index, tally.restarts])
             self._buffer = ReplayBuffer(
                 settings.slots,
                 device=settings.device,
@@ -49,32 +81,32 @@ class Shard:
                 storage_dtypes=settings.storage_dtypes,
                 seed=int(seeds.generate_state(1, np.uint64)[0]),
             )
-        self._store, self._applied = intake_of(self._buffer).store, mark.applied if mark else 0
-        self._go_on_from(mark.runs if mark else [])
-        journal.restarts, journal.started = journal.restarts + journal.started, True
-        self._ledger.bury(index, journal)
-        self._ledger.record(index, journal)
+        self._store, self._applied = intake_of(self._buffer).store, saved.applied if saved else 0
+        self._go_on_from(saved.runs if saved else [])
+        tally.restarts, tally.started = tally.restarts + tally.started, True
+        self._ledger.keep_orphans(index, tally)
+        self._ledger.record(index, tally)
 
-    def _restore(self) -> Mark | None:
-        while mark := self._ledger.mark(self._index):
+    def _restore(self) -> SavedShard | None:
+        while saved := self._ledger.saved(self._index):
             try:
                 self._buffer = ReplayBuffer.load(
-                    mark.file, device=self._settings.device, retention=self._settings.retention
+                    saved.file, device=self._settings.device, retention=self._settings.retention
                 )
-                return mark
+                return saved
             except (OSError, ValueError) as error:
-                if not self._journal.started:
+                if not self._tally.started:
                     raise
-                # Otherwise a newer save has just replaced it.
-                if self._ledger.mark(self._index) == mark:
+                # If the ledger names another file by now, a newer save deleted this one: try again.
+                if self._ledger.saved(self._index) == saved:
                     self._trouble = str(error)
-                    self._journal.unreadable += 1
+                    self._tally.unreadable += 1
                     break
         return None
 
     def _go_on_from(self, runs: list[tuple[int, int]]) -> None:
         """Give the store's next row the first serial that no row has had."""
-        run = self._added(), self._journal.serial
+        run = self._added(), self._tally.serial
         self._keys = Keys(self._index, self._settings.num_shards, [*runs, run])
 
     def _added(self) -> int:
@@ -95,21 +127,22 @@ class Shard:
             intake_of(self._buffer).define(layout, fixed=True)
 
     def serve(self, pickled: bytes, packed: np.ndarray | None) -> Answer:
+        """Do a `Request`, whose rows are `packed`, and answer with its draw."""
         self._prepare()
         request: Request = pickle.loads(pickled)
         block = None if packed is None or request.errors is None else Block(packed, request.errors)
-        updates, journal = request.updates, self._journal
+        updates, tally = request.updates, self._tally
         if request.changes:
             rows = len(block.rows) if block else 0
-            journal.rows, journal.serial = journal.rows + rows, journal.serial + rows
-            journal.updates += request.undelivered + (len(updates.keys) if updates else 0)
-            journal.recent.append(request.number)
-            self._ledger.record(self._index, journal)
+            tally.rows, tally.serial = tally.rows + rows, tally.serial + rows
+            tally.updates += request.undelivered + (len(updates.keys) if updates else 0)
+            tally.recent.append(request.number)
+            self._ledger.record(self._index, tally)
         if request.nonfinite:
             self._store.nonfinite += request.nonfinite
         if block:
             try:
-                self._write(block, request.elsewhere)
+                self._write(block, request.others_peak)
             except Exception:
                 self._go_on_from(self._keys.runs)  # the rows that failed have used up serials
                 raise
@@ -117,7 +150,7 @@ class Shard:
             self._update(updates)
         return self._answer(self._draw(request.draw) if request.draw and len(self._store) else None)
 
-    def _write(self, block: Block, elsewhere: int) -> None:
+    def _write(self, block: Block, others_peak: int) -> None:
         store, count = self._store, len(block.rows)
         assert store.layout is not None
         rows = torch.from_numpy(block.rows).to(store.device)[None]
@@ -126,17 +159,17 @@ class Shard:
         if block.errors.max() >= 0:
             bits = np.where(block.errors < 0, np.int32(NO_ERROR), block.errors)
             errors = torch.from_numpy(bits).view(torch.float32).to(store.device)[None]
-        if elsewhere >= 0:
-            peaks = torch.full((count,), elsewhere, dtype=torch.int32, device=store.device)
+        if others_peak >= 0:
+            peaks = torch.full((count,), others_peak, dtype=torch.int32, device=store.device)
         store.extend(Write(sources, count, errors, None, peaks), inherits=block.errors.min() < 0)
 
     def _update(self, updates: Updates) -> None:
-        """All the calls as one, in which an error that a later call replaces counts as 0."""
+        """Apply many calls at once. A key's largest error wins, so superseded ones become 0."""
         keys, errors, calls = updates
         _, same = np.unique(keys, return_inverse=True)
         last = np.zeros(len(keys), np.int64)
         np.maximum.at(last, same, calls)
-        self._store.update(self._keys.inner(keys), errors * (calls == last[same]))
+        self._store.update(self._keys.in_store(keys), errors * (calls == last[same]))
         self._applied += len(keys)
 
     def _draw(self, count: int) -> tuple[np.ndarray, list[int]]:
@@ -155,22 +188,22 @@ class Shard:
         torch.index_select(store.state.masses, 0, store.find(key), out=masses)
         result = draw.cpu().numpy()
         keys = result[: 8 * count].view(np.int64)
-        keys[:] = self._keys.outer(keys)
+        keys[:] = self._keys.public(keys)
         return result, widths
 
     def priorities(self, keys: np.ndarray) -> Answer:
         self._prepare()
-        return self._answer(self._store.errors(self._keys.inner(keys)).cpu().numpy())
+        return self._answer(self._store.errors(self._keys.in_store(keys)).cpu().numpy())
 
     def stats(self) -> Answer:
         self._prepare()
-        journal, mark, added = self._journal, self._ledger.mark(self._index), self._added()
+        tally, saved, added = self._tally, self._ledger.saved(self._index), self._added()
         own = {
-            "restarts": journal.restarts,
-            "unreadable_checkpoints": journal.unreadable,
-            "lost_rows": journal.rows - added,
-            "lost_updates": journal.updates - self._applied,
-            "unsaved_rows": self._keys.since(mark.journal.serial if mark else 0, added),
+            "restarts": tally.restarts,
+            "unreadable_checkpoints": tally.unreadable,
+            "lost_rows": tally.rows - added,
+            "lost_updates": tally.updates - self._applied,
+            "unsaved_rows": self._keys.since(saved.tally.serial if saved else 0, added),
         }
         return self._answer(self._buffer.stats() | own)
 
@@ -178,5 +211,5 @@ class Shard:
         self._prepare()
         self._buffer.save(file)
         return self._answer(
-            Mark(file, self._added(), self._applied, self._keys.runs, self._journal)
+            SavedShard(file, self._added(), self._applied, self._keys.runs, self._tally)
         )

@@ -33,7 +33,7 @@ def stats(links: Links, ledger: Ledger, capacity: int) -> dict[str, float]:
 
 def _of_dead(link: Link, ledger: Ledger) -> dict[str, float]:
     """What a shard will have lost when it is back."""
-    journal, mark = ledger.journal(link.index), ledger.mark(link.index)
-    rows = journal.rows - (mark.added if mark else 0)
-    updates = journal.updates - (mark.applied if mark else 0)
-    return dict(zip(_LOSSES, (journal.restarts, journal.unreadable, rows, updates), strict=True))
+    tally, saved = ledger.tally(link.index), ledger.saved(link.index)
+    rows = tally.rows - (saved.added if saved else 0)
+    updates = tally.updates - (saved.applied if saved else 0)
+    return dict(zip(_LOSSES, (tally.restarts, tally.unreadable, rows, updates), strict=True))

@@ -27,8 +27,8 @@ from replaycompact.integrations.ray import (  # noqa: E402
     launch,
     local_cluster,
 )
-from replaycompact.integrations.ray.keys import ERA, Keys, eras  # noqa: E402
-from replaycompact.integrations.ray.shard import Shard  # noqa: E402
+from replaycompact.integrations.ray.ledger import ERA, eras  # noqa: E402
+from replaycompact.integrations.ray.shard import Keys, Shard  # noqa: E402
 
 pytestmark = [
     pytest.mark.xdist_group("ray"),
@@ -528,9 +528,9 @@ def test_a_failed_save_leaves_the_last_and_damage_is_named(make, tmp_path, monke
 def test_keys_translate_across_lives():
     # Ten rows survive of the first life's 25, none of the second's 5, and the third goes on.
     keys = Keys(1, 3, [(0, 0), (10, 25), (10, 30)])
-    assert keys.outer(np.array([0, 9, 10, 11])).tolist() == [1, 28, 91, 94]
+    assert keys.public(np.array([0, 9, 10, 11])).tolist() == [1, 28, 91, 94]
     serials = np.array([-1, 9, 10, 24, 25, 29, 30, 31])
-    assert keys.inner(serials * 3 + 1).tolist() == [-1, 9, -1, -1, -1, -1, 10, 11]
+    assert keys.in_store(serials * 3 + 1).tolist() == [-1, 9, -1, -1, -1, -1, 10, 11]
     assert [keys.since(serial, 14) for serial in (0, 8, 25, 33, 99)] == [14, 6, 4, 1, 0]
     assert eras(1024) * ERA * 1024 == 2**63
 
