@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
+from ...store import Write
 from . import stock
 
 _GATHERED_STEPS, _GATHERED_BYTES = 64, 1 << 20
@@ -57,8 +57,7 @@ class Writer:
     def __init__(
         self, replay: ReplayBuffer, obs: Any, action: spaces.Box, history: History, *, gathers: bool
     ) -> None:
-        self._replay, self._history, self._lock = replay, history, threading.RLock()
-        self._store = intake_of(replay).store
+        self._replay, self._store, self._history = replay, intake_of(replay).store, history
         # Shared frames are compared a step at a time, and best where they lie: SB3's images are
         # transposed views, which take longer to copy than to store.
         self._in_place = replay.frames is not None and replay.n_step == 1
@@ -72,7 +71,9 @@ class Writer:
             *np.zeros((2, *lead), bool),
         )
         self._count = 0  # the steps that wait in them
-        self._tensors: dict[int, Any] = {}  # views of their first steps, by how many
+        self._first = tree_map(lambda array: torch.from_numpy(array[0]), self._arrays)
+        # For each span of steps written so far: views of it, and the `Write` that reads them.
+        self._spans: dict[Any, tuple[Any, Write | None]] = {}
         # The shapes of the last step that passed the checks, and the arrays viewed in those.
         self._checked: tuple[Any, ...] = ()
         self._reshaped: list[np.ndarray] = []
@@ -83,7 +84,7 @@ class Writer:
         self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, timeouts: Any
     ) -> None:
         """Take one step. `timeouts` has a flag for each env, or is None if none ran out of time."""
-        with self._lock:
+        with self._store.lock:
             if self._count == self._limit or self._added_before is not None:
                 self.flush()
             step, (all_obs, _, _, _, terminated, truncated) = self._count, self._arrays
@@ -103,13 +104,10 @@ class Writer:
 
             if self._limit > 1:
                 self._count += 1
-            elif in_place:
-                _, action, reward, _, done, truncated = self._first(1)
-                self._replay.add(obs, action, reward, next_obs, done, truncated=truncated)
             elif self._replay.n_step > 1:
-                self._write_n_step()
+                self._add_n_step()
             else:
-                self._write(0, 1)
+                self._add_now((obs, next_obs) if in_place else None)
 
     def _check_and_copy(self, values: tuple[Any, ...], shapes: Any, in_place: bool) -> None:
         for name, array, value in zip(_NAMES, self._arrays, values, strict=False):
@@ -121,19 +119,20 @@ class Writer:
 
     def flush(self) -> ReplayBuffer:
         """Write the steps that wait. After Ctrl-C, the next call goes on where this one stopped."""
-        with self._lock:
+        store = self._store
+        with store.lock:
             if self._count:
-                start = 0
+                if store.journal.owed:
+                    store.recover()
+                added, start = store.state.counts, 0
                 if self._added_before is None:
-                    added = self._store.state.counts
-                    # Reading a GPU's would wait for it.
+                    # Reading a GPU's counts would wait for it.
                     self._added_before = added.tolist() if added.is_cpu else added.clone()
                 else:
-                    with self._store.lock:
-                        self._store.recover()
-                        start = int(self._store.state.counts[0] - self._added_before[0])
+                    start = int(added[0] - self._added_before[0])
                 try:
-                    self._write(start, self._count)
+                    if start < self._count:
+                        self._extend(start, self._count)
                 except Exception:
                     # A retention policy that raises would do so again, and forbid even a save.
                     self._count, self._added_before = 0, None
@@ -143,31 +142,36 @@ class Writer:
 
     def stop_gathering(self) -> ReplayBuffer:
         """Flush, and from now on write each step at once."""
-        with self._lock:
+        with self._store.lock:
             self.flush()
             self._limit = 1
         return self._replay
 
-    def _write(self, start: int, stop: int) -> None:
-        if start >= stop:
-            return
-        tensors = self._first(stop)
-        if start:
-            tensors = tree_map(lambda tensor: tensor[:, start:], tensors)
-        obs, action, reward, next_obs, terminated, truncated = tensors
-        write = self._replay.add if stop == 1 else self._replay.extend
-        write(obs, action, reward, next_obs, terminated, truncated=truncated)
+    def _extend(self, start: int, stop: int) -> None:
+        """Checking a few steps takes longer than storing them, so the checks are reused."""
+        key = start, stop, self._store.layout
+        values, write = self._spans.get(key, (None, None))
+        if write is not None:
+            return self._store.extend(write)
+        intake = intake_of(self._replay)
+        if values is None:
+            views = tree_map(lambda a: torch.from_numpy(a[start:stop].swapaxes(0, 1)), self._arrays)
+            obs, action, reward, next_obs, terminated, truncated = views
+            values = obs, action, None, next_obs, terminated, truncated, reward
+            write = intake.checked(values, None, None, stop - start)
+            # A cast or a transfer makes a copy, which would not show the later steps.
+            addresses = {view.data_ptr() for view in tree_leaves(views)}
+            direct = all(source.data_ptr() in addresses for source in write.sources)
+            self._spans[key] = values, write if direct and intake.collector is None else None
+        intake.extend(values, None, None)
 
-    def _first(self, count: int) -> Any:
-        """That many steps as tensors `[envs, steps, ...]`, or a single one as `[envs, ...]`."""
-        if count not in self._tensors:
-            self._tensors[count] = tree_map(
-                lambda a: torch.from_numpy(a[0] if count == 1 else a[:count].swapaxes(0, 1)),
-                self._arrays,
-            )
-        return self._tensors[count]
+    def _add_now(self, observations: tuple[Any, Any] | None = None) -> None:
+        """Write the arrays' first step, with this `obs` and `next_obs` if they were not copied."""
+        obs, action, reward, next_obs, terminated, truncated = self._first
+        obs, next_obs = observations or (obs, next_obs)
+        self._replay.add(obs, action, reward, next_obs, terminated, truncated=truncated)
 
-    def _write_n_step(self) -> None:
+    def _add_n_step(self) -> None:
         """Write one step, having ended the episodes that it does not continue.
 
         SB3 resets its envs for a new `learn()` and tells no buffer, but the observations jump.
@@ -181,7 +185,7 @@ class Writer:
         history.largest_reward = max(history.largest_reward, float(abs(reward).max()))
         # No byte equals -1, so if Ctrl-C loses this step, the next counts as a jump in every env.
         history.next_obs = np.full((self._replay.num_envs, 1), -1)
-        self._write(0, 1)
+        self._add_now()
         history.next_obs = _bytes(next_obs)
 
 

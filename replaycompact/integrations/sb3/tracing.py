@@ -84,7 +84,7 @@ class Feedback:
         if len(self._errors) > 1 or errors.shape[1] > 1:
             errors = torch.cat(self._errors, 1).abs_().mean(1)
         if self.report is not None:
-            self.report(self._keys, errors)
+            self.report(self._keys, errors.view(-1))
 
 
 def _errors(prediction: Tensor, target: Tensor, axis: int) -> Tensor:

@@ -172,17 +172,27 @@ def test_an_agent_learns_from_normalized_dict_observations(n_steps):
     assert not torch.equal(served["speed"], raw["speed"])
 
 
-def test_gathering_steps_changes_nothing():
-    gathering, direct = (PrioritizedReplayBuffer(50, BOX, BOX, "cpu", 2, seed=0) for _ in "ab")
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"storage_dtypes": {"obs": torch.bfloat16}}, {"retention": rc.KeepNewest()}],
+    ids=str,
+)
+def test_gathering_steps_changes_nothing(options):
+    gathering, direct = (
+        PrioritizedReplayBuffer(50, BOX, BOX, "cpu", 2, seed=0, **options) for _ in "ab"
+    )
     store = direct.store
-    for steps in (1, 5, 150, 2):
+    for steps in (1, 5, 150, 2, 150):
         play([gathering, direct], steps)
         added = store.stats()["added"]
         for buffer in (gathering, direct):
             samples = buffer.sample(9)
             buffer.update_priorities(samples.keys, samples.actions[:, 0])
         assert store.stats()["added"] == added
-    assert added == 2 * 158
+    assert added == 2 * 308
+    torch.testing.assert_close(
+        vars(gathering.store.contents()), vars(store.contents()), rtol=0, atol=0
+    )
     assert torch.equal(gathering.sample(50).observations, direct.sample(50).observations)
 
 
