@@ -1,7 +1,9 @@
-"""An `add` that folds n-step returns, against a plain one."""
+"""What n-step returns cost: in `add`, in a long `extend`, and with short lanes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -13,6 +15,12 @@ from .workloads.steps import Workload
 
 
 def run(report: Report) -> None:
+    many_envs(report)
+    long_extend(report)
+    short_lanes(report)
+
+
+def many_envs(report: Report) -> None:
     rows, envs = (4096, 32) if report.small else (1_000_000, 4096)
     for state, action in [(64, 16), (17, 6)]:
         work = Workload(rows, envs, 0, state, action, report.device)
@@ -29,13 +37,47 @@ def run(report: Report) -> None:
             report.figure(case, f"{name}: time over a plain add", ratio, "x", at_most(2))
 
 
+def long_extend(report: Report) -> None:
+    """Each turn starts empty, in memory that an untimed round has already touched."""
+    steps = 2000 if report.small else 200_000
+    for state, action in [(64, 16), (17, 6)]:
+        work = Workload(2 * steps, 1, 0, state, action, report.device)
+        case, data = (
+            f"extend by {steps} steps, state {state}, action {action}",
+            work.transitions(1, steps),
+        )
+        contenders = {}
+        for n in (1, 3):
+            buffer = rc.ReplayBuffer(work.rows, device=work.device, n_step=n)
+            contenders[f"n = {n}"] = Contender(
+                partial(buffer.extend, *data), partial(buffer.compact, 0)
+            )
+        times = report.race(case, contenders, rounds=2 if report.small else 21)
+        ratio = times["n = 3"].median / times["n = 1"].median
+        report.figure(case, "n = 3: time over a plain extend", ratio, "x", at_most(4))
+
+
+def short_lanes(report: Report) -> None:
+    """A compaction frees 8 of 32 slots, which is fewer than the 10 rows of an episode's end."""
+    for envs in (4,) if report.small else (1, 32, 1024):
+        case, contenders = f"n = 10, {envs} env{'s' * (envs > 1)}, with compactions", {}
+        for slots in (128, 32):
+            work = Workload(envs * slots, envs, 0, 17, 6, report.device)
+            buffer = rc.ReplayBuffer(work.rows, num_envs=envs, device=work.device, n_step=10)
+            contenders[f"{slots} slots"] = Contender(stepper(buffer, work), calls=291)
+        times = report.race(case, contenders, rounds=2 if report.small else 21)
+        ratio = times["32 slots"].median / times["128 slots"].median
+        report.figure(case, "32 slots: time over 128", ratio, "x", at_most(1.5))
+
+
 def adding(buffer: rc.ReplayBuffer, work: Workload) -> Contender:
     """Turns that start empty and stop short of a compaction, whose cost would dilute the ratio."""
+    return Contender(stepper(buffer, work), lambda: buffer.compact(0), calls=work.slots * 3 // 4)
+
+
+def stepper(buffer: rc.ReplayBuffer, work: Workload) -> Callable[[], None]:
     # Reusing the few steps' own flags would end the same envs again and again.
-    ends = cycle((torch.rand(97, work.envs, device=work.device) < 0.01).unbind())
+    chance = torch.Generator().manual_seed(0)
+    ends = cycle((torch.rand(291, work.envs, generator=chance) < 0.01).to(work.device).unbind())
     steps = cycle(work.steps())
-    return Contender(
-        lambda: buffer.add(*next(steps)[:4], next(ends)),
-        setup=lambda: buffer.compact(0),
-        calls=work.slots * 3 // 4,
-    )
+    return lambda: buffer.add(*next(steps)[:4], next(ends))

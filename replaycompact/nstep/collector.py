@@ -12,14 +12,20 @@ from torch import Tensor
 from ..base.devices import zeros
 from ..checkpoint.snapshot import Snapshot
 from ..core.collector import release
-from ..core.transitions import FIRST, REWARD, TERMINATED, TRUNCATED
+from ..core.transitions import FIRST, REWARD
 from ..kernels import load_feature
 from ..store import RowStore, Write
 from ..store.layout import Layout
 from ..store.protocols import RowSink
-from .pending import NStepKernels, Pending
+from .pending import HELD_TERMINATED, HELD_TRUNCATED, NStepKernels, Pending
+from .runs import fold_run
 
 _PACKAGE = __name__.rpartition(".")[0]
+
+# `extend` takes a run of steps at once, unless it is so short that single steps are faster.
+SHORTEST_RUN = 16
+# A run is cut so that its rows take about this much memory at most, on their way to the store.
+RUN_BYTES = 1 << 24
 
 
 class NStepCollector:
@@ -33,13 +39,16 @@ class NStepCollector:
         def make(dtype: torch.dtype, *shape: int) -> Tensor:
             return zeros(math.prod(shape), dtype, device).view(shape)
 
-        first = sum(len(layout.fields[name].columns) for name in FIRST)
+        def cells(count: int, nbytes: int) -> Tensor:
+            return make(torch.uint8, count, envs, nbytes).transpose(0, 1)
+
+        first_step_fields = sum(len(layout.fields[name].columns) for name in FIRST)
         self.pending = p = Pending(
             envs,
             n,
             device,
             held=[
-                make(torch.uint8, n if i < first else 1, envs, column.nbytes).transpose(0, 1)
+                cells(n if i < first_step_fields else 1, column.nbytes)
                 for i, column in enumerate(layout.columns[:REWARD])
             ],
             rewards=make(torch.float32, envs, n),
@@ -53,28 +62,43 @@ class NStepCollector:
             journal=store.journal,
         )
         p.powers.copy_(p.powers.new_tensor([gamma**k for k in range(n + 1)]))
+        # The store reads finished rows straight from their cells, where `order` marks them.
         sources = [*[held.expand(envs, n, -1) for held in p.held], p.returns, p.discounts]
         self._finished = Write(sources, n, p.errors.view(torch.float32), p.order)
-        self._never = make(torch.bool, envs)
+        self._all_false = make(torch.bool, envs)
+        # A step of a run takes up to `n` rows' memory in each lane: see `RunPlan`.
+        columns = min(n, envs) if device.type == "cpu" else n
+        self._longest_run = RUN_BYTES // (envs * columns * layout.row_bytes)
 
     def add(self, sink: RowSink, step: Write) -> None:
-        """The step's sources are a row's columns, up to the reward."""
+        """`step.sources` has each column of a row but the last, the discount."""
         *held, reward = step.sources
-        ends = held[TERMINATED - REWARD].contiguous(), held[TRUNCATED - REWARD].contiguous()
+        ends = held[HELD_TERMINATED].contiguous(), held[HELD_TRUNCATED].contiguous()
         sink.begin_write()
         waiting = Write(held, None, step.errors, step.order)
         self._kernels.fold(self.pending, waiting, reward.contiguous(), ends)
         release(sink, self._finished, 1, masked=step.order is not None)
 
     def extend(self, sink: RowSink, steps: Write) -> None:
-        for step in steps.one_by_one():
-            self.add(sink, step)
+        """Runs stop short of each compaction, so that `add` decides where it comes."""
+        done, total = 0, steps.steps or 0
+        while done < total:
+            count = min(total - done, sink.longest_run(), self._longest_run)
+            if count >= SHORTEST_RUN:
+                part = steps.part(done, done + count)
+                sink.release_run(fold_run(self._kernels, self.pending, part))
+            else:
+                count = min(total - done, SHORTEST_RUN)
+                for step in steps.part(done, done + count).one_by_one():
+                    self.add(sink, step)
+            done += count
 
     def end_episodes(self, sink: RowSink, mask: Tensor | None) -> None:
-        mask = ~self._never if mask is None else mask
+        mask = ~self._all_false if mask is None else mask
         sink.begin_write()
-        self.pending.held[TRUNCATED - REWARD].view(-1).masked_fill_(mask, 1)
-        self._kernels.fold(self.pending, None, self.pending.returns, (self._never, mask))
+        self.pending.held[HELD_TRUNCATED].view(-1).masked_fill_(mask, 1)
+        no_reward = self.pending.returns  # any float32 tensor: without a step, it is not read
+        self._kernels.fold(self.pending, None, no_reward, (self._all_false, mask))
         release(sink, self._finished, 0, masked=True)
 
     def finished(self) -> Write:

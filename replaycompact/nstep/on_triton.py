@@ -1,4 +1,4 @@
-"""n-step returns, in one launch."""
+"""`NStepKernels` for a GPU: a step takes one launch, and a run of steps is left to torch."""
 
 import math
 from collections.abc import Sequence
@@ -16,22 +16,31 @@ from ..kernels.on_triton.launch import (
 )
 from ..kernels.on_triton.rows import ROWS, copy_rows
 from ..kernels.state import Write
+from .on_torch import pick, plan_run
 from .pending import Pending
+
+__all__ = ["fold", "pick", "plan_run"]
 
 
 def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Tensor]) -> None:
-    p, places, columns = pending, [], []
+    p, addresses, columns = pending, [], []
     if step is not None:
         for held, source in zip(p.held, step.sources, strict=True):
-            place, (_, cells, size) = (source.data_ptr(), step.strides(source)[0]), held.shape
-            places.append(encode_unspecialized(*place, held.data_ptr()))
-            columns.append((size, math.gcd(16, size, *place), cells))
-    # A lane's cursor is read and then moved, so one program does all of the lane's work.
+            address, stride, (_, cells, size) = (
+                source.data_ptr(),
+                step.strides(source)[0],
+                held.shape,
+            )
+            addresses.append(encode_unspecialized(address, stride, held.data_ptr()))
+            alignment = math.gcd(16, size, address, stride)
+            columns.append((size, alignment, cells))
+    # The grid splits only the envs: a second program on one lane could read a `head` or `count`
+    # that the first has already advanced.
     _fold(
         (cdiv(p.envs, ROWS), 1),
         p.device,
         *(p.rewards, p.errors, p.heads, p.counts, p.powers, p.returns, p.discounts, p.order),
-        *(p.envs, tuple(places), reward, *ends),
+        *(p.envs, tuple(addresses), reward, *ends),
         *((None, None) if step is None else (step.errors, step.order)),
         *(tuple(columns), p.n, power_of_two(p.n), ROWS),
     )
@@ -48,15 +57,15 @@ def _fold(
     discounts: tl.tensor,
     orders: tl.tensor,
     envs: tl.int64,
-    places: tl.tuple,
+    addresses: tl.tuple,  # for each field: the step's, its stride from env to env, and the cells'
     reward: tl.tensor,
     terminated: tl.tensor,
     truncated: tl.tensor,
     error: tl.tensor,
     mask: tl.tensor,
-    COLUMNS: tl.constexpr,
+    COLUMNS: tl.constexpr,  # for each field: its bytes, alignment and cells; empty with no step
     N: tl.constexpr,
-    CELLS: tl.constexpr,
+    CELLS: tl.constexpr,  # `N`, rounded up to a power of two
     ROWS: tl.constexpr,
 ) -> None:
     env = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -74,11 +83,12 @@ def _fold(
         tl.store(errors + env * N + newest, bits, active)
         for c in tl.static_range(len(COLUMNS)):
             row = (newest % COLUMNS[c][2]).to(tl.int64) * envs + env
-            to = decode_unspecialized(places[c][2]) + row * COLUMNS[c][0]
-            source = decode_unspecialized(places[c][0]) + env * decode_unspecialized(places[c][1])
+            to = decode_unspecialized(addresses[c][2]) + row * COLUMNS[c][0]
+            stride = decode_unspecialized(addresses[c][1])
+            source = decode_unspecialized(addresses[c][0]) + env * stride
             copy_rows(to, source, active, COLUMNS[c][0], COLUMNS[c][1])
         count += active.to(tl.int32)
-    tl.debug_barrier()
+    tl.debug_barrier()  # other threads read the reward that was just stored
 
     terminal = tl.load(terminated + env, active, other=0) != 0
     ended = terminal | (tl.load(truncated + env, active, other=0) != 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,16 @@ from .layout import Layout
 
 if TYPE_CHECKING:
     from .rows import RowStore
+
+
+class Run(NamedTuple):
+    """The rows that a collector finishes in several steps, which it has yet to count as taken."""
+
+    rows: Write  # `[envs, columns]`, oldest first, with a mask for its `order`
+    first_column: Tensor  # for each column, the first that the same step finished
+    steps: int
+    masked: bool  # whether some lanes may have skipped some of the steps
+    commit: Callable[[], None]  # moves the collector past the steps, and is safe to repeat
 
 
 class RowSink(Protocol):
@@ -33,6 +43,12 @@ class RowSink(Protocol):
         Args:
             masked: Whether some lanes may have skipped those steps.
         """
+
+    def longest_run(self) -> int:
+        """The most steps that `release_run` can take now. With 0, use `release` for the next."""
+
+    def release_run(self, run: Run) -> None:
+        """Take the rows as `release` would step by step, and commit the run: both or neither."""
 
 
 class Allocator(Protocol):

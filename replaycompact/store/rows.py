@@ -32,8 +32,8 @@ from ..retention import Retention, check_retention, is_ring
 from . import evict, memory, resize
 from .fill import Fill
 from .layout import Layout
-from .protocols import Allocator, Codec
-from .steps import stretch
+from .protocols import Allocator, Codec, Run
+from .steps import next_places, renumbered, run_as_write, stretch
 
 
 class Summary(NamedTuple):
@@ -192,7 +192,7 @@ class RowStore:
             self.fill.forget()
             self._writing = False
 
-    # Writing. The first four are `RowSink`'s, and need the lock to be held.
+    # Writing. The first six are `RowSink`'s, and need the lock to be held.
 
     def write(self, write: Write) -> None:
         self.begin_write()
@@ -237,22 +237,73 @@ class RowStore:
                 self._flush_deferred()
         self._writing = False
 
+    def longest_run(self) -> int:
+        self.begin_write()
+        self._writing = False
+        if self._capturing():
+            return 0
+        # A run never compacts, and never replaces its own rows in a ring.
+        slots, held = self.state.slots, self.fill.rows_held
+        return 0 if held >= slots else slots - held if self.state.ring else max(self.fill.room, 0)
+
+    def release_run(self, run: Run) -> None:
+        self.begin_write()
+        write = run_as_write(self.state, run, wraps=self.state.ring and run.steps > self.fill.room)
+        self._book(write, run.steps, run.masked)
+        self._store_then(write, run.commit)
+        self._writing = False
+
     def defer(self, rows: Write) -> None:
         """Take back the `deferred` rows of a checkpoint."""
+        assert rows.order is not None
+        rows.order.copy_(renumbered(rows.order))
         self.deferred = rows
         self.fill.forget()
 
     def _flush_deferred(self) -> None:
-        """Store the deferred rows one for each lane at a time, since they may not fit at once."""
-        rows = self.deferred
+        """Store the deferred rows, which may not fit at once. Compact whenever a lane is full."""
+        rows, state, most = self.deferred, self.state, self.fill.rows_held + 1
         assert rows is not None and rows.order is not None
-        for place in range(1, self.fill.rows_held + 2):
-            turn = rows.order == place
-            part = rows._replace(order=turn.int())
-            self._make_room(part, 1)
-            rows.order.masked_fill_(turn, 0)
-            self._store(part)
-        self.deferred = None
+        if state.ring or self._capturing():
+            # One row of each lane at a time is always right, and needs no word from the device.
+            for _ in range(most):
+                self._book(rows, 1, True)
+                self._store_first(rows, 1)
+            self.deferred = None
+            return
+        while True:
+            places, is_all, longest = next_places(state, rows)
+            if not places:
+                self._compact(self._keep())
+                continue
+            self.fill.book(most, True, lambda: longest)  # noqa: B023
+            if is_all:
+                self.deferred = None
+                return self._store(rows)
+            self._store_first(rows, places)
+
+    def _store_first(self, rows: Write, places: int) -> None:
+        """Store each lane's first `places` rows, and take them out of `rows`."""
+        order = rows.order
+        assert order is not None
+        rest = (order - places).clamp_(min=0)
+        self._store_then(rows._replace(order=order * (order <= places)), lambda: order.copy_(rest))
+
+    def _store_then(self, write: Write, step: Callable[[], object]) -> None:
+        """Store rows and run `step`. After an interrupt, either both have happened or neither."""
+        counts, stored = self.state.counts, False
+        before = counts.clone()
+
+        def store() -> None:
+            nonlocal stored
+            self._store(write)
+            stored = True
+
+        def follow() -> None:
+            if stored or not torch.equal(counts, before):
+                step()
+
+        self.journal.attempt(store, follow)
 
     def _write(self, write: Write, steps: int) -> None:
         self._make_room(write, steps)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.state import EMPTY, INFINITY, MAGNITUDE, State, Write
+from .protocols import Run
 
 
 def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -> Write:
@@ -22,6 +24,40 @@ def stretch(state: State, write: Write, start: int, stop: int, *, wraps: bool) -
     if write.peaks is not None:  # errors that are stored elsewhere, as in other shards
         peaks = write.peaks.maximum(state.peak() if peaks is None else peaks)
     return write._replace(order=order, peaks=peaks)
+
+
+def run_as_write(state: State, run: Run, *, wraps: bool) -> Write:
+    """A collector's run as one write. Its rows must fit their lanes."""
+    write = stretch(state, run.rows, 0, len(run.first_column), wraps=wraps)
+    if write.peaks is None:
+        return write
+    # Rows that one step finishes are stored together, so none inherits from another.
+    return write._replace(peaks=write.peaks.index_select(0, run.first_column))
+
+
+def next_places(state: State, rows: Write) -> tuple[int, bool, int]:
+    """How many of each lane's `rows` one write can take, as if it took them one at a time.
+
+    Also whether that is all of them, and how long it makes the longest lane. On a GPU, this waits.
+    """
+    assert rows.order is not None
+    # At these sizes NumPy's calls cost a fraction of torch's.
+    lengths, order = state.lengths.cpu().numpy()[:, None], rows.order.cpu().numpy()
+    last, longest = int(order.max()), int((after := lengths + order).max())
+    places = last if longest <= state.slots else int(order[after > state.slots].min()) - 1
+    if places > 1 and rows.errors is not None:
+        measured = np.count_nonzero(np.isfinite(rows.errors.cpu().numpy()) & (order > 0))
+        if 0 < measured < np.count_nonzero(order):  # a later row may inherit from an earlier one
+            places = 1
+    if places == last:
+        return max(places, 1), True, longest
+    return places, False, int((lengths + order * (order <= places)).max())
+
+
+def renumbered(order: Tensor) -> Tensor:
+    """The same order with no gaps. Older checkpoints have them where some rows were stored."""
+    skipped = (order == 0).sum(1, keepdim=True)
+    return (order.argsort(1).argsort(1) + 1 - skipped).clamp_(min=0)
 
 
 def _peaks(

@@ -3,6 +3,7 @@ import math
 import random
 import sys
 from collections import deque
+from functools import partial
 
 import numpy as np
 import psutil
@@ -10,7 +11,8 @@ import pytest
 import torch
 
 import replaycompact as rc
-from tests.store.model import Model, add, assert_whole
+from replaycompact.nstep import collector
+from tests.store.model import GAMMA, Model, NStepModel, add, assert_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:td_error held NaN")
 
@@ -30,6 +32,11 @@ POLICIES = {
 }
 
 
+def random_errors(rng, *shape):
+    values = [0, 0.5, -0.5, 2, -3, 8, *rng.normal(size=6), np.nan, np.inf]
+    return rng.choice(values, shape).astype(np.float32)
+
+
 def run(backend, policy, seed, operations):
     rng = np.random.default_rng(seed)
     envs, slots = (3, 5) if seed == 0 else (int(rng.integers(1, 6)), int(rng.integers(1, 40)))
@@ -39,9 +46,7 @@ def run(backend, policy, seed, operations):
     buffer = backend.buffer(envs * slots, num_envs=envs, priority=priority, retention=retention)
     model, keys, issued = Model(slots, envs, *POLICIES[policy]), {}, 0
 
-    def errors(*shape):
-        values = [0, 0.5, -0.5, 2, -3, 8, *rng.normal(size=6), np.nan, np.inf]
-        return rng.choice(values, shape).astype(np.float32)
+    errors = partial(random_errors, rng)
 
     for _ in range(operations):
         chance = rng.random()
@@ -87,7 +92,7 @@ def compare_counters(buffer, model):
     assert stats["unmeasured"] == sum(not row.measured for row in model.rows())
 
 
-def compare(buffer, model, keys, normalize):
+def compare(buffer, model, keys, normalize, assert_whole=assert_whole):
     stored, errors = buffer.contents(), {row.name: row.error for row in model.rows()}
     assert stored.obs.tolist() == list(errors)
     for name, key in zip(errors, stored.key.tolist(), strict=True):
@@ -119,6 +124,97 @@ def test_random_operations_agree_with_the_model(backend, policy):
 def test_many_more_random_operations(backend, policy):
     for seed in range(100, 101 if backend.interpreted else 120):
         run(backend, policy, seed, 40 if backend.interpreted else 100)
+
+
+def the_one_that_agrees(models, buffer):
+    rows = buffer.contents()
+    found = list(zip(rows.obs.tolist(), buffer.priorities(rows.key).tolist(), strict=True))
+    agreeing = [m for m in models if [(row.name, row.error) for row in m.rows()] == found]
+    assert agreeing, (found, [model.rows() for model in models])
+    return agreeing[0]
+
+
+def run_with_n_step(backend, policy, seed, operations):
+    """A twin takes every step by `add`, and so shows the model where `extend` should compact."""
+    rng = np.random.default_rng(seed)
+    envs, n = int(rng.integers(1, 5)), int(rng.choice([2, 3, 3, 6]))
+    most = 12 if backend.interpreted else 40
+    slots, retention = int(rng.integers(most // 2, most)), POLICIES[policy][0]
+    options = {"num_envs": envs, "n_step": n, "gamma": GAMMA, "retention": retention}
+    priority = rc.Proportional(alpha=0.7, beta=0.6, eps=0.01, normalize="batch")
+    both = buffer, twin = [backend.buffer(envs * slots, priority=priority, **options) for _ in "ab"]
+    model, keys, issued = NStepModel(slots, envs, *POLICIES[policy], n), {}, 0
+
+    for _ in range(operations):
+        chance = rng.random()
+        if chance < 0.55 or not keys:
+            steps = 1 if chance < 0.35 else int(rng.integers(0, 2 * model.slots + 3))
+            names = issued + np.arange(envs * steps).reshape(envs, steps)
+            issued += names.size
+            ends = rng.random((2, envs, steps)) < rng.choice([0, 0.05, 0.2])
+            given = {"terminated": ends[0], "truncated": ends[1]}
+            if rng.random() < 0.5:
+                given["td_error"] = random_errors(rng, envs, steps)
+            if rng.random() < 0.4:
+                given["mask"] = rng.random((envs, steps)) < rng.random()
+            if steps != 1:
+                add(buffer, names, "extend", **given)
+            for t in range(steps):
+                step = {name: values[:, t] for name, values in given.items()}
+                for each in both if steps == 1 else [twin]:
+                    add(each, names[:, t], **step)
+                errors, mask = step.get("td_error"), step.get("mask", [True] * envs)
+                models = model.after_step(names[:, t], errors, mask, *ends[:, :, t])
+                model = the_one_that_agrees(models, twin)
+        elif chance < 0.63:
+            mask = rng.random(envs) < 0.6
+            for each in both:
+                each.end_episodes(None if mask.all() else mask)
+            model = the_one_that_agrees(model.after_ends(mask), twin)
+        elif chance < 0.68:
+            steps = int(rng.integers(0, max(model.slots - n + 1, 0) + 1))
+            for each in both:
+                each.reserve(steps)
+            model = the_one_that_agrees(model.after_reserve(steps), twin)
+        elif chance < 0.82:
+            names, errors = rng.choice(list(keys)[-2 * buffer.capacity :], 8), random_errors(rng, 8)
+            for each in both:
+                each.update_priorities([keys[name] for name in names], errors)
+            model.update(names, errors)
+        elif chance < 0.87:
+            keep = int(rng.integers(0, buffer.capacity + 1))
+            for each in both:
+                each.compact(keep)
+            model.compact(keep // envs)
+        elif chance < 0.94:
+            slots = int(rng.integers(1, most))
+            for each in both:
+                each.resize(envs * slots)
+            model.resize(slots)
+        else:
+            states = [each.state_dict() for each in both]
+            both = buffer, twin = [backend.buffer(envs, **options) for _ in both]
+            for each, state in zip(both, states, strict=True):
+                each.load_state_dict(state)
+        compare(buffer, model, keys, "batch", model.assert_whole)
+    compare_counters(buffer, model)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_random_operations_with_n_step(backend, policy, monkeypatch):
+    if backend.interpreted and policy != "top":
+        pytest.skip("the interpreter runs one of these")
+    monkeypatch.setattr(collector, "SHORTEST_RUN", 3)  # or these short lanes would see few runs
+    for seed in range(4 if backend.name == "numba" else 1):
+        run_with_n_step(backend, policy, seed, 5 if backend.interpreted else 60)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", POLICIES)
+def test_many_more_random_operations_with_n_step(fast_backend, policy, monkeypatch):
+    monkeypatch.setattr(collector, "SHORTEST_RUN", 3)
+    for seed in range(100, 130 if fast_backend.name == "numba" else 104):
+        run_with_n_step(fast_backend, policy, seed, 100)
 
 
 def soak(policy, operations):

@@ -13,6 +13,7 @@ from ...priority import Uniform
 from ...retention import KeepTop
 from ...store import RowStore, Write
 from ...store.layout import Layout
+from ...store.protocols import Run
 from .ledger import Ledger
 from .messages import Block, Settings
 
@@ -66,6 +67,14 @@ class Packer:
 
     def release(self, rows: Write | None, steps: int, *, masked: bool) -> None:
         self.store.release(rows, steps, masked=masked)
+        self._drain_if_full()
+
+    def longest_run(self) -> int:
+        self._make_room()
+        return self.store.longest_run()
+
+    def release_run(self, run: Run) -> None:
+        self.store.release_run(run)
         self._drain_if_full()
 
     def _make_room(self) -> None:
