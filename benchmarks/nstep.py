@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 
 import torch
 
@@ -58,13 +58,14 @@ def long_extend(report: Report) -> None:
 
 
 def short_lanes(report: Report) -> None:
-    """A compaction frees 8 of 32 slots, which is fewer than the 10 rows of an episode's end."""
-    for envs in (4,) if report.small else (1, 32, 1024):
-        case, contenders = f"n = 10, {envs} env{'s' * (envs > 1)}, with compactions", {}
+    """Compactions are timed. One frees 8 of 32 slots, and an episode's end needs up to 10."""
+    for envs, ending in product((4,) if report.small else (1, 32, 1024), (0, 0.01)):
+        case = f"n = 10, {envs} env{'s' * (envs > 1)}, {ending:.0%} of steps end an episode"
+        contenders = {}
         for slots in (128, 32):
             work = Workload(envs * slots, envs, 0, 17, 6, report.device)
             buffer = rc.ReplayBuffer(work.rows, num_envs=envs, device=work.device, n_step=10)
-            contenders[f"{slots} slots"] = Contender(stepper(buffer, work), calls=291)
+            contenders[f"{slots} slots"] = Contender(stepper(buffer, work, ending), calls=291)
         times = report.race(case, contenders, rounds=2 if report.small else 21)
         ratio = times["32 slots"].median / times["128 slots"].median
         report.figure(case, "32 slots: time over 128", ratio, "x", at_most(1.5))
@@ -75,9 +76,9 @@ def adding(buffer: rc.ReplayBuffer, work: Workload) -> Contender:
     return Contender(stepper(buffer, work), lambda: buffer.compact(0), calls=work.slots * 3 // 4)
 
 
-def stepper(buffer: rc.ReplayBuffer, work: Workload) -> Callable[[], None]:
+def stepper(buffer: rc.ReplayBuffer, work: Workload, ending: float = 0.01) -> Callable[[], None]:
     # Reusing the few steps' own flags would end the same envs again and again.
     chance = torch.Generator().manual_seed(0)
-    ends = cycle((torch.rand(291, work.envs, generator=chance) < 0.01).to(work.device).unbind())
+    ends = cycle((torch.rand(291, work.envs, generator=chance) < ending).to(work.device).unbind())
     steps = cycle(work.steps())
     return lambda: buffer.add(*next(steps)[:4], next(ends))

@@ -101,7 +101,8 @@ def _fold(
     total = tl.zeros((ROWS, CELLS), tl.float64)
     for k in range(N):
         term = tl.load(rewards + lane + (cell + k) % N, done & (k < horizon), other=0.0)
-        total += tl.load(powers + k) * term.to(tl.float64)
+        # A plain product would be fused with the sum, and round unlike `plan_run`'s.
+        total += tl.fma(tl.load(powers + k), term.to(tl.float64), tl.zeros_like(total))
     discount = tl.load(powers + horizon, done & ~terminal[:, None], other=0.0)
     tl.store(returns + lane + cell, total.to(tl.float32), done)
     tl.store(discounts + lane + cell, discount.to(tl.float32), done)

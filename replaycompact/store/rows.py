@@ -33,7 +33,7 @@ from . import evict, memory, resize
 from .fill import Fill
 from .layout import Layout
 from .protocols import Allocator, Codec, Run
-from .steps import next_places, renumbered, run_as_write, stretch
+from .steps import next_places, renumbered, run_as_write, split, stretch
 
 
 class Summary(NamedTuple):
@@ -272,12 +272,12 @@ class RowStore:
             self.deferred = None
             return
         while True:
-            places, is_all, longest = next_places(state, rows)
-            if not places:
+            places, last, longest = next_places(state, rows)
+            if last and not places:
                 self._compact(self._keep())
                 continue
             self.fill.book(most, True, lambda: longest)  # noqa: B023
-            if is_all:
+            if places == last:
                 self.deferred = None
                 return self._store(rows)
             self._store_first(rows, places)
@@ -286,8 +286,8 @@ class RowStore:
         """Store each lane's first `places` rows, and take them out of `rows`."""
         order = rows.order
         assert order is not None
-        rest = (order - places).clamp_(min=0)
-        self._store_then(rows._replace(order=order * (order <= places)), lambda: order.copy_(rest))
+        first, rest = split(order, places)
+        self._store_then(rows._replace(order=first), lambda: order.copy_(rest))
 
     def _store_then(self, write: Write, step: Callable[[], object]) -> None:
         """Store rows and run `step`. After an interrupt, either both have happened or neither."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.state import EMPTY, INFINITY, MAGNITUDE, State, Write
@@ -35,23 +38,41 @@ def run_as_write(state: State, run: Run, *, wraps: bool) -> Write:
     return write._replace(peaks=write.peaks.index_select(0, run.first_column))
 
 
-def next_places(state: State, rows: Write) -> tuple[int, bool, int]:
-    """How many of each lane's `rows` one write can take, as if it took them one at a time.
+def next_places(state: State, rows: Write) -> tuple[int, int, int]:
+    """How many of each lane's `rows` one write can take, with the result of taking them singly.
 
-    Also whether that is all of them, and how long it makes the longest lane. On a GPU, this waits.
+    Also the most that any lane has, and how long that write makes the longest lane. On a GPU,
+    this waits.
     """
     assert rows.order is not None
     # At these sizes NumPy's calls cost a fraction of torch's.
-    lengths, order = state.lengths.cpu().numpy()[:, None], rows.order.cpu().numpy()
-    last, longest = int(order.max()), int((after := lengths + order).max())
-    places = last if longest <= state.slots else int(order[after > state.slots].min()) - 1
+    lengths, order = _on_host(state.lengths)[:, None], _on_host(rows.order)
+    after = lengths + order
+    places = last = _largest(order)
+    if (longest := _largest(after)) > state.slots:
+        places = int(order[after > state.slots].min()) - 1
     if places > 1 and rows.errors is not None:
-        measured = np.count_nonzero(np.isfinite(rows.errors.cpu().numpy()) & (order > 0))
+        measured = np.count_nonzero(np.isfinite(_on_host(rows.errors)) & (order > 0))
         if 0 < measured < np.count_nonzero(order):  # a later row may inherit from an earlier one
             places = 1
-    if places == last:
-        return max(places, 1), True, longest
-    return places, False, int((lengths + order * (order <= places)).max())
+    if 0 < places < last:
+        longest = _largest(lengths + order * (order <= places))
+    return places, last, longest
+
+
+def split(order: Tensor, places: int) -> tuple[Tensor, Tensor]:
+    """An `order` for each lane's first `places` rows, and one for the rest."""
+    values: Any = order.numpy() if order.is_cpu else order
+    first, rest = values * (values <= places), (values - places) * (values > places)
+    return (torch.from_numpy(first), torch.from_numpy(rest)) if order.is_cpu else (first, rest)
+
+
+def _on_host(values: Tensor) -> NDArray[Any]:
+    return (values if values.is_cpu else values.cpu()).numpy()
+
+
+def _largest(values: NDArray[Any]) -> int:
+    return int(values.item(values.argmax()))  # `max` has several times the fixed cost
 
 
 def renumbered(order: Tensor) -> Tensor:
