@@ -140,6 +140,24 @@ def errors_of(value: Any, count: int, device: torch.device) -> Tensor:
     return (errors if errors.device == device else moved(errors, device)).contiguous()
 
 
+def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Tensor, int]:
+    """`keys_of` and `errors_of`, and their number. Tensors that need no change pass quickly."""
+    if (
+        type(keys) is type(errors) is Tensor
+        and keys.dtype is torch.int64
+        and errors.dtype is torch.float32
+        and len(shape := keys.shape) == 1
+        and errors.shape == shape
+        and keys.device == errors.device == device
+        and keys.is_contiguous()
+        and errors.is_contiguous()
+        and not (errors.requires_grad or errors.is_neg() or keys.is_neg())
+    ):
+        return keys, errors, shape[0]
+    keys = keys_of(keys, device)
+    return keys, errors_of(errors, count := keys.shape[0], device), count
+
+
 def steps_in(reward: Any) -> int:
     """How many steps the arguments of an `extend` hold, going by its reward."""
     if len(shape := as_tensor("reward", reward).shape) < 2:

@@ -24,7 +24,7 @@ from ..store.layout import Layout
 from ..store.stats import stats
 from . import collector, compiled, serving
 from .collector import Collector
-from .serving import Kind
+from .serving import Kind, Server
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -63,11 +63,15 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
     batch_type: ClassVar[type[Any]]
     _section: ClassVar[str]  # of a checkpoint's settings, which the intake fills
     _unfixed_fields: ClassVar[tuple[str, ...]] = ()  # that may change until the intake is `fixed`
-    _INSTALLED = frozenset({"_intake", "_store", "_sample_device", "_handle"})
+    _INSTALLED = frozenset(
+        {"_intake", "_store", "_sample_device", "_handle", "_server", "_last_asked"}
+    )
 
     def _install(self, intake: OwnIntake, sample_device: torch.device | str | None) -> None:
         self._intake, self._store = intake, intake.store
         self.sample_device = sample_device
+        self._server: Server[Kind] | None = None
+        self._last_asked: tuple[Layout | None, int] = None, 0
         self._handle = operators.issue_handle(self)
 
     @classmethod
@@ -98,6 +102,10 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
         size = checks.integer("batch_size", batch_size, 1, 2**30)
         with store.lock:  # or another thread could load rows of another layout meanwhile
             layout, device, targets = store.require_rows().served, store.device, None
+            if out is None and served == device and (server := self._server_for(layout, size)):
+                drawn = server.empty()
+                store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
+                return server.batch_of(drawn)
             if out is not None:
                 targets = serving.targets_in(self.batch_type, out, layout, size, served)
             if targets is not None and served == device and not layout.narrowed:
@@ -112,6 +120,15 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
         else:
             serving.copy_into(targets, drawn)
         return out
+
+    def _server_for(self, layout: Layout, size: int) -> Server[Kind] | None:
+        """A `Server` is made once the same batches are asked for twice running."""
+        if (known := self._last_asked)[0] is not layout or known[1] != size:
+            self._server = None
+            self._last_asked = layout, size
+        elif self._server is None and Server.suits(layout):
+            self._server = Server(self.batch_type, layout, size, self._store.device)
+        return self._server
 
     def priorities(self, keys: Any) -> Tensor:
         """Each row's last |TD error|, as float32 `[batch]`, with NaN where the row is gone."""

@@ -13,11 +13,13 @@ from ..base.devices import zeros
 from ..checkpoint import settings as plain
 from ..checkpoint.snapshot import Snapshot, dtype_name, dtype_named, whole
 from ..store import RowStore, Write
-from ..store.layout import Layout
+from ..store.layout import Layout, StepChecker
 from ..store.protocols import RowSink
 from . import collector as collectors
 from . import transitions
 from .collector import Collector
+
+_TERMINATED = transitions.TERMINATED + 1  # among the sources, which lack the last column
 
 
 class Settings(NamedTuple):
@@ -63,10 +65,22 @@ class TransitionIntake:
         self.fixed = False  # whether a step has settled the fields, `extras` included
         self._make_collector, self._sink, self._agree = make_collector, sink, agree
         self._untruncated = zeros(store.envs, torch.bool, store.device)
+        self._check_step: StepChecker | None = None  # once the fields are fixed
+        self._plain = settings.n_step == 1 and store.codec is None and sink is None
 
     def add(self, values: Sequence[Any], td_error: Any, mask: Any) -> None:
         """Take one step. `values` are in the order of `transitions.ARGUMENTS`."""
-        self._add(self.checked(values, td_error, mask, None))
+        store, check = self.store, self._check_step
+        if check is None or store.journal.owed:
+            return self._add(self.checked(values, td_error, mask, None))
+        sources, contiguous = check(values)
+        if td_error is not None or mask is not None:
+            td_error, mask = self._errors_and_mask(td_error, mask, (store.envs,))
+        if not self._plain:
+            return self._add(self._as_write(sources, None, td_error, mask))
+        sources.append(sources[_TERMINATED])
+        gamma = self.settings.gamma
+        store.write(Write(sources, None, td_error, mask, None, len(sources) - 1, gamma, contiguous))
 
     def _add(self, step: Write) -> None:
         store = self.store
@@ -109,19 +123,28 @@ class TransitionIntake:
             named["truncated"] = never if steps is None else never[:, None].expand(-1, steps)
         layout = store.layout.served if self.fixed and store.layout else self._layout(named, lead)
         sources = layout.sources(named, lead, device)
-        if td_error is not None:
-            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, device)
-        if mask is not None:
-            mask = inputs.numbers("mask", mask, lead, torch.bool, device)
+        td_error, mask = self._errors_and_mask(td_error, mask, lead)
         if not self.fixed:
             store.refuse_capture("The first add allocates the rows", "Add a step")
             self.define(agreed := self._agree(layout), fixed=True)
             if agreed.fields != layout.fields:
                 return self.checked(values, td_error, mask, steps)
+        return self._as_write(sources, steps, td_error, mask)
+
+    def _errors_and_mask(self, td_error: Any, mask: Any, lead: tuple[int, ...]) -> tuple[Any, Any]:
+        if td_error is not None:
+            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, self.store.device)
+        if mask is not None:
+            mask = inputs.numbers("mask", mask, lead, torch.bool, self.store.device)
+        return td_error, mask
+
+    def _as_write(
+        self, sources: list[Tensor], steps: int | None, td_error: Any, mask: Any
+    ) -> Write:
         if self.collector is not None:
             return Write(sources, steps, td_error, mask)
         # The kernel makes the last column, the discount, from the terminated flag.
-        sources.append(sources[transitions.TERMINATED + 1])
+        sources.append(sources[_TERMINATED])
         return Write(sources, steps, td_error, mask, None, len(sources) - 1, self.settings.gamma)
 
     def _layout(self, values: dict[str, Any], lead: tuple[int, ...]) -> Layout:
@@ -148,10 +171,15 @@ class TransitionIntake:
             collector = self._make_collector(store, layout, n_step, gamma)
         elif not known:
             store.warm_up(layout)  # outside the journal, so that a signal's handler can still save
+        defaults = {"truncated": self._untruncated}
+        check = StepChecker(
+            layout.served, transitions.ARGUMENTS, store.envs, store.device, defaults
+        )
 
         def install() -> None:
             if store.layout is layout:
                 self.collector, self.fixed = collector, fixed
+                self._check_step = check if fixed else None
                 if store.codec and collector:
                     store.codec.pin(collector.held)
 

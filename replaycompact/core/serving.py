@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from dataclasses import fields
+from operator import itemgetter
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -70,3 +72,33 @@ def copy_into(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
     """Fill what `targets_in` gave from stored columns, a weight and a key."""
     for target, tensor in zip(targets, tensors, strict=True):
         target.copy_(tensor, non_blocking=may_not_wait(tensor, target.device))
+
+
+class Server(Generic[Kind]):
+    """`empty` and `batch_of` for one layout and size, with the rest worked out beforehand."""
+
+    def __init__(self, kind: type[Kind], layout: Layout, size: int, device: torch.device) -> None:
+        self._kind = kind
+        # `empty_like` is torch's fastest way to allocate. These have one element of memory each.
+        self._like = [
+            torch.empty((), dtype=c.stored, device=device).expand(size, *c.shape)
+            for c in layout.columns + _ADDED
+        ]
+        # Where each of the batch's fields lies among the tensors. An empty dict comes after them.
+        places, count = {}, 0
+        for name, (spec, columns) in layout.fields.items():
+            places[name], count = count if spec is None else -1, count + len(columns)
+        places |= {"weight": count, "key": count + 1}
+        self._in_order = itemgetter(*[places[field.name] for field in fields(cast(Any, kind))])
+
+    @staticmethod
+    def suits(layout: Layout) -> bool:
+        """Whether the layout is flat, but for one empty dict, and is served as it is stored."""
+        nested = [spec for spec, _ in layout.fields.values() if spec is not None]
+        return type(layout) is Layout and not layout.narrowed and nested == [("dict", (), ())]
+
+    def empty(self) -> list[Tensor]:
+        return list(map(torch.empty_like, self._like))
+
+    def batch_of(self, tensors: list[Tensor]) -> Kind:
+        return self._kind(*self._in_order([*tensors, {}]))

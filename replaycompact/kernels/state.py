@@ -148,6 +148,8 @@ class Write(NamedTuple):
     # This column's source is the bool `terminated`. It stores 0 where that is set, else `gamma`.
     discount_column: int = -1
     gamma: float = 0.0
+    # A promise that there is one step and all its sources are contiguous, so no strides are read.
+    contiguous: bool = False
 
     def strides(self, source: Tensor) -> tuple[int, int]:
         """A source's bytes from env to env and from step to step."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from ..base import nest
@@ -117,3 +118,57 @@ class Layout:
         if tensor.is_contiguous() or (tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()):
             return tensor
         return tensor if name in self.strided else tensor.contiguous()
+
+
+class StepChecker:
+    """`Layout.sources` for one step after another, at little cost for arrays that need no change.
+
+    Args:
+        names: The fields, in the order in which their values will come.
+        defaults: The columns for a field whose value is None.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        names: Sequence[str],
+        envs: int,
+        device: torch.device,
+        defaults: Mapping[str, Tensor],
+    ) -> None:
+        self._layout, self._lead, self._device = layout, (envs,), device
+        self._forms: list[tuple[str, torch.dtype | None, torch.Size | None]] = []
+        self._defaults = {name: [tensor] for name, tensor in defaults.items()}
+        for name in names:
+            spec, columns = layout.fields[name]
+            if spec is not None and not columns:
+                self._defaults[name] = []
+            dtype = columns[0].dtype if spec is None else None
+            if dtype is None or dtype != columns[0].stored or dtype.is_complex:
+                self._forms.append((name, None, None))
+            else:
+                self._forms.append((name, dtype, torch.Size((envs, *columns[0].shape))))
+
+    def __call__(self, values: Sequence[Any]) -> tuple[list[Tensor], bool]:
+        """The sources, and whether they are all contiguous."""
+        sources, contiguous, device = [], True, self._device
+        for i, (name, dtype, shape) in enumerate(self._forms):
+            value = values[i]
+            if type(value) is ndarray and dtype is not None:
+                value = as_tensor(name, value)
+            if (
+                type(value) is Tensor
+                and value.dtype is dtype
+                and value.shape == shape
+                and value.device == device
+                and value.is_contiguous()
+                and not (value.requires_grad or value.is_neg())
+            ):
+                sources.append(value)
+            elif value is None and name in self._defaults:
+                sources += self._defaults[name]
+            else:
+                for source in self._layout.sources({name: value}, self._lead, device):
+                    sources.append(source)
+                    contiguous &= source.is_contiguous()
+        return sources, contiguous

@@ -70,7 +70,7 @@ class RowStore:
         self.envs = checks.integer("num_envs", envs, 1)
         self.backend = backend_name(backend, devices.parse("device", device))
         self.device = devices.resolve("device", device)
-        self.kernels = load_backend(backend, self.device)
+        self.kernels, self._on_gpu = load_backend(backend, self.device), self.device.type != "cpu"
         self.codec, self.allocator, self.params = codec, allocator, priority.params()
         self.lock, self.journal = threading.RLock(), Journal()
         self.layout: Layout | None = None
@@ -196,7 +196,8 @@ class RowStore:
 
     def write(self, write: Write) -> None:
         self.begin_write()
-        self._write(write, 1)
+        self._make_room(write, 1)
+        self._store(write)
         self._writing = False
 
     def extend(self, write: Write, *, inherits: bool = True) -> None:
@@ -316,7 +317,7 @@ class RowStore:
 
     def _book(self, write: Write, steps: int, masked: bool) -> bool:
         """Whether the rows fit. If so, `fill` now counts them."""
-        if self._capturing():
+        if self._on_gpu and self._capturing():
             if self.state.ring:
                 self.fill.reserve(0, self._longest)
             return True
@@ -460,8 +461,10 @@ class RowStore:
         """Fill contiguous tensors on the store's device with a draw of `len(key)` rows."""
         beta = -1.0 if beta is None else checks.real("beta", beta, 0, 1) * self.params.weighted
         with self.lock:
-            self.require_rows()
-            self._capturing()
+            if self.journal.owed or not self._has_rows:
+                self.require_rows()
+            if self._on_gpu:
+                self._capturing()
             draw, state = self.kernels.sample, self.state
             if self.codec is None:
                 draw(state, columns, weight, key, beta)
@@ -471,13 +474,13 @@ class RowStore:
                 )
 
     def update(self, keys: Any, td_error: Any) -> None:
-        keys = inputs.keys_of(keys, self.device)
-        errors = inputs.errors_of(td_error, count := keys.shape[0], self.device)
+        keys, errors, count = inputs.updates_of(keys, td_error, self.device)
         if count:
             with self.lock:
                 if self.journal.owed:
                     self.journal.resume()
-                self._capturing()
+                if self._on_gpu:
+                    self._capturing()
                 self.kernels.update(self.state, keys, errors)
                 if self._counters is not None:
                     self._check_counters()

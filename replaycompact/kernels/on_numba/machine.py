@@ -69,6 +69,14 @@ def on_stack(_: Any, count: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def address_in_kernel(_: Any, pointer: Any) -> Any:
+    """The inverse of `at`."""
+    return types.int64(pointer), lambda _, builder, __, args: builder.ptrtoint(
+        args[0], ir.IntType(64)
+    )
+
+
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
         shape = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from struct import Struct
 
 import numpy as np
 from torch import Tensor
 
 from ..state import BETA, DRAWS, GOLDEN, MARGIN, MIX_A, MIX_B, SEED, SHUFFLE_ROUNDS, State
 from .bundles import ROWS
-from .header import header, unpack
+from .header import Store, header, unpack
 from .machine import (
     Pointer,
     as_float,
@@ -22,7 +23,7 @@ from .machine import (
     words,
 )
 from .maths import power, sum_of_16, sums_of_fours
-from .threads import parallel
+from .threads import is_last, parallel
 from .translate import helper
 from .tree import FAN, low_of
 
@@ -55,15 +56,16 @@ def shuffled(stream: np.uint64, size: int, start: int, count: int, out: Pointer)
 
 
 _BLOCK = 128
+_AS_BYTES, _AS_INT, _data_ptr = Struct("d").pack, Struct("q").unpack, Tensor.data_ptr
 
 
 def sample(
     state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
 ) -> None:
-    h, size, weights = header(state), key.shape[0], weight.data_ptr()
-    job = [h, size, weights, key.data_ptr(), *[column.data_ptr() for column in columns]]
+    size, exponent = key.shape[0], -1 if beta < 0 else _AS_INT(_AS_BYTES(beta))[0]
+    job = [header(state), size, weight.data_ptr(), key.data_ptr(), exponent, size]
+    job += map(_data_ptr, columns)
     _draw(size, size * (state.row_bytes + 512), job)
-    _weigh.run(h, weights, size, beta)
 
 
 @helper
@@ -91,8 +93,8 @@ def _descend(m: Pointer, target: float) -> tuple[int, float]:
 @parallel(ROWS)
 def _draw(first: int, last: int, job: int) -> None:
     """Fill these rows of the batch, with their masses where the weights will be."""
-    h, size, weights, keys = words(job, 4)
-    s, outs = unpack(h), at(job + 8 * 4, np.int64)
+    h, size, weights, keys, beta_bits = words(job, 5)
+    s, outs = unpack(h), at(job + 8 * 6, np.int64)
     nodes, targets = on_stack(_BLOCK, np.int32), on_stack(_BLOCK, np.float64)
     stream = random_word(s.counters[SEED], s.counters[DRAWS])
     total = sum_of_16(at(s.sums + 8 * s.levels[s.depth - 1], np.float64))
@@ -134,12 +136,14 @@ def _draw(first: int, last: int, job: int) -> None:
             for column in range(s.width):
                 width = s.columns[2 * column + 1]
                 copy_bytes(outs[column] + (start + i) * width, row + s.columns[2 * column], width)
+    if is_last(job + 8 * 5, last - first):
+        _weigh(s, weights, size, s.params[BETA] if beta_bits == -1 else as_float(beta_bits))
 
 
-@ROWS.kernel
-def _weigh(h: int, out: int, size: int, beta: float) -> None:
-    s, weights = unpack(h), at(out, np.float32)
-    beta = s.params[BETA] if beta < 0 else beta
+@helper
+def _weigh(s: Store, out: int, size: int, beta: float) -> None:
+    """Turn the batch's masses into importance weights."""
+    weights = at(out, np.float32)
     if s.by_buffer:
         bits = low_of(s.lows + 4 * s.levels[s.depth - 1])
     else:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import logging
+import struct
 from array import array
 from collections.abc import Callable
 from ctypes import c_char_p, c_int64, c_uint, c_void_p
@@ -25,6 +26,7 @@ from ...base import devices
 from ...base.versions import cached_property
 from .bundles import Bundle
 from .machine import words
+from .translate import helper
 
 # Waking a thread costs about as much as copying this many bytes.
 _GRAIN = 1 << 19
@@ -62,25 +64,31 @@ class Parallel:
         """Run over `range(count)`, a job that is worth `work` bytes of copying in all."""
         if not count:
             return
-        arguments = array("q", job)
+        arguments = _packer(len(job))(*job)
         if work < 2 * _GRAIN or devices.forked:
-            return self._run(0, count, arguments.tobytes())
+            return self._run(0, count, arguments)
         kernel, grain = self._kernel.address, max(1, count * _GRAIN // work)
         if _parallel_for is not None:
-            if _parallel_for(0, count, grain, kernel, arguments.tobytes()):
+            if _parallel_for(0, count, grain, kernel, arguments):
                 raise RuntimeError(
                     "torch could not start its threads. Try torch.set_num_threads(1)."
                 )
         elif (threads := torch.get_num_threads()) == 1:
-            self._run(0, count, arguments.tobytes())
+            self._run(0, count, arguments)
         elif _openmp_parallel is not None:
             # The whole team, as torch asks for it: OpenMP ends the threads that a call leaves out.
             share = -(-count // min(threads, -(-count // grain)))
-            team = array("q", [0, share, count, kernel, arguments.buffer_info()[0]])
+            shared = array("q", job)
+            team = array("q", [0, share, count, kernel, shared.buffer_info()[0]])
             _openmp_parallel(self._member.address, team.buffer_info()[0], threads, 0)
         else:
             _say_what_threads_need()
-            self._run(0, count, arguments.tobytes())
+            self._run(0, count, arguments)
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}q").pack
 
 
 @cache
@@ -99,6 +107,16 @@ def _take_turns(team: int) -> None:
     while begin < count:
         _call(kernel, begin, min(begin + share, count), job)
         begin = fetch_and_add(team, share)
+
+
+@helper
+def is_last(remaining: int, done: int) -> bool:
+    """Count a thread's share off the int64 at `remaining`, and tell whether it was the last.
+
+    That thread then does the serial end of the job. So the whole job is one native call, which is
+    faster than two, and which Ctrl-C cannot part.
+    """
+    return fetch_and_add(remaining, -done) == done
 
 
 @intrinsic

@@ -9,27 +9,28 @@ from torch import Tensor
 from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, State
 from .bundles import ROWS
 from .header import Store, header, unpack
-from .machine import at, prefetch, words
-from .threads import parallel
+from .machine import address_in_kernel, at, on_stack, prefetch, words
+from .threads import is_last, parallel
 from .translate import helper
 from .tree import mass_of, params_of, refresh, touch
 
 _BLOCK = 128
+_SMALL = 1024  # keys, whose work is too little to be shared between threads
+_SMALL_WORDS = _SMALL * 3 // 2
 _WORK = 384  # finding a key takes as long as copying this many bytes
 
 
 def find(state: State, keys: Tensor) -> Tensor:
     size, positions = keys.shape[0], torch.empty_like(keys)
-    _look_up(size, size * _WORK, [header(state), keys.data_ptr(), positions.data_ptr(), 0, 0])
+    _look_up(size, size * _WORK, [header(state), keys.data_ptr(), positions.data_ptr(), 0, 0, 0])
     return positions
 
 
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
-    h, size, given = header(state), keys.shape[0], errors.data_ptr()
-    positions = state.scratch("found", 3 * size, torch.int32).data_ptr()
-    masses = positions + 8 * size
-    _look_up(size, size * _WORK, [h, keys.data_ptr(), positions, given, masses])
-    _apply.run(h, positions, given, masses, size)
+    h, size = header(state), keys.shape[0]
+    # A position and a mass for each key. A small batch has room for them on the kernel's stack.
+    scratch = 0 if size <= _SMALL else state.scratch("found", 3 * size, torch.int32).data_ptr()
+    _look_up(size, size * _WORK, [h, keys.data_ptr(), scratch, errors.data_ptr(), size, size])
 
 
 @helper
@@ -86,9 +87,11 @@ def _find(s: Store, wanted: int, size: int, out: int) -> None:
 
 @parallel(ROWS)
 def _look_up(first: int, last: int, job: int) -> None:
-    """Find the keys' rows, and the masses of their new errors if there are any."""
-    h, keys, positions, errors, masses = words(job, 5)
+    """Find the keys' rows. If there are errors, the last thread to finish then sets them all."""
+    h, keys, positions, errors, size = words(job, 5)
     s = unpack(h)
+    positions = positions if positions else address_in_kernel(on_stack(_SMALL_WORDS, np.int64))
+    masses = positions + 8 * size
     for start in range(first, last, _BLOCK):
         stop = min(start + _BLOCK, last)
         if not _as_drawn(s, keys, start, stop, positions):
@@ -97,9 +100,11 @@ def _look_up(first: int, last: int, job: int) -> None:
         params = params_of(s)
         for i in range(first, last):
             at(masses, np.float32)[i] = mass_of(params, at(errors, np.int32)[i])
+        if is_last(job + 8 * 5, last - first):
+            _apply(h, positions, errors, masses, size)
 
 
-@ROWS.kernel
+@helper
 def _apply(h: int, found: int, given: int, masses: int, size: int) -> None:
     s, positions = unpack(h), at(found, np.int64)
     new, errors = at(given, np.int32), at(s.errors, np.int32)

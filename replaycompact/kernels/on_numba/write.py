@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..state import (
     INFINITY,
@@ -20,24 +21,27 @@ from ..state import (
 )
 from .bundles import ROWS
 from .header import Store, header, unpack
-from .machine import Pointer, address_of, at, copy_bytes, on_stack, words
-from .threads import fetch_and_add, parallel
+from .machine import Pointer, at, copy_bytes, on_stack, words
+from .threads import is_last, parallel
 from .translate import helper
 from .tree import mass_of, params_of, peak_of, refresh, touch
 
 Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
 
 _BLOCK = 512
+_data_ptr = Tensor.data_ptr
 
 
 def write(state: State, write: Write) -> None:
     h, steps, order = header(state), write.steps or 1, write.order
     address, itemsize = (0, 0) if order is None else (order.data_ptr(), order.itemsize)
-    count = state.envs * steps
+    errors, peaks, count = write.errors, write.peaks, state.envs * steps
     job = [address, itemsize, steps, h, write.discount_column, _bits(write.gamma)]
-    job += (address_of(write.errors), address_of(write.peaks), count)
-    for source in write.sources:
-        job += (source.data_ptr(), *write.strides(source))
+    job += 0 if errors is None else errors.data_ptr(), 0 if peaks is None else peaks.data_ptr()
+    job += count, write.contiguous, *map(_data_ptr, write.sources)
+    if not write.contiguous:
+        for source in write.sources:
+            job += write.strides(source)
     _write(count, count * state.row_bytes, job)
 
 
@@ -78,10 +82,10 @@ def _slot(s: Store, env: int, place: int) -> int:
 
 @parallel(ROWS)
 def _write(first: int, last: int, job: int) -> None:
-    """The last thread to finish its copies also commits, so that Ctrl-C cannot part the two."""
+    """Copy these rows. The last thread to finish gives all of them their keys and masses."""
     orders = words(job, 3)
-    h, discount_column, gamma, errors, peaks = words(job + 8 * 3, 5)
-    s, steps, sources = unpack(h), orders[2], at(job + 8 * 9, np.int64)
+    h, discount_column, gamma, errors, peaks, _, contiguous = words(job + 8 * 3, 7)
+    s, steps, sources = unpack(h), orders[2], at(job + 8 * 10, np.int64)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     for start in range(first, last, _BLOCK):
         for i in range(_wanted(orders, start, min(start + _BLOCK, last), numbers, places)):
@@ -91,13 +95,17 @@ def _write(first: int, last: int, job: int) -> None:
                 continue
             row = s.rows + (slot * s.envs + env) * s.row_bytes
             for column in range(s.width):
-                to, entry = row + s.columns[2 * column], 3 * column
-                source = sources[entry] + env * sources[entry + 1] + step * sources[entry + 2]
+                to, size = row + s.columns[2 * column], s.columns[2 * column + 1]
+                if contiguous:
+                    source = sources[column] + env * (1 if column == discount_column else size)
+                else:
+                    strides = s.width + 2 * column
+                    source = sources[column] + env * sources[strides] + step * sources[strides + 1]
                 if column == discount_column:
                     at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else gamma
                 else:
-                    copy_bytes(to, source, s.columns[2 * column + 1])
-    if fetch_and_add(job + 8 * 8, first - last) == last - first:
+                    copy_bytes(to, source, size)
+    if is_last(job + 8 * 8, last - first):
         _commit(h, orders[0], orders[1], steps, errors, peaks)
 
 
