@@ -35,8 +35,14 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
 
 @helper
 def bucket_of(s: Store, key: int) -> np.int64:
-    lap = np.int64(np.uint64(key) // np.uint64(s.capacity))
-    return np.int64(np.uint64(key + (lap & 0xFFFFFF) * LAP_TURN) % np.uint64(s.capacity))
+    """Neighbouring keys get neighbouring buckets, and each lap of the keys starts somewhere else.
+
+    Dividing integers would take most of a rebuild's time. A hash can afford a float's rounding.
+    """
+    lap = np.int64(key * (1 / s.capacity))
+    bucket = key - lap * s.capacity + ((lap * LAP_TURN & 0xFFFFFFFF) * s.capacity >> 32)
+    bucket -= s.capacity * (bucket >= s.capacity)
+    return np.int64(min(max(bucket, 0), s.capacity - 1))
 
 
 @helper
