@@ -8,14 +8,13 @@ from torch import Tensor
 from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
 from .bundles import ROWS
 from .header import header, unpack
-from .machine import at, on_stack, prefetch, words
+from .machine import at, words
 from .sample import random_word
 from .threads import parallel
 from .tree import FAN, recompute
-from .update import bucket_of
+from .update import UNBUILT
 
 _TILE = 16
-_BLOCK = 128
 
 
 def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
@@ -26,8 +25,6 @@ def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
 def rebuild_index_and_tree(state: State) -> None:
     h, nodes = header(state), -(-state.capacity // FAN)
     _clear(nodes, 20 * state.capacity, [h])
-    if not state.ring:
-        _index.run(h)
     _finish.run(h, nodes)
 
 
@@ -55,15 +52,9 @@ def _rank(first: int, last: int, job: int) -> None:
 
 @parallel(ROWS)
 def _clear(first: int, last: int, job: int) -> None:
-    """For these bottom nodes of the tree: clear their evicted rows, and recompute them.
-
-    The same range of the key index is emptied too, for `_index` to refill.
-    """
+    """For these bottom nodes of the tree: clear their evicted rows, and recompute them."""
     s = unpack(at(job, np.int64)[0])
     keys, stop = at(s.keys, np.int64), min(FAN * last, s.capacity)
-    if not s.ring:
-        for bucket in range(FAN * first, stop):
-            at(s.table, np.int32)[bucket] = -1
     slot, env = divmod(FAN * first, s.envs)
     for node in range(first, last):
         for position in range(FAN * node, min(FAN * node + FAN, stop)):
@@ -77,25 +68,11 @@ def _clear(first: int, last: int, job: int) -> None:
 
 
 @ROWS.kernel
-def _index(h: int) -> None:
-    """Chain each row into its key's bucket."""
-    s = unpack(h)
-    keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
-    heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
-    for start in range(0, s.capacity, _BLOCK):
-        count = min(_BLOCK, s.capacity - start)
-        for i in range(count):
-            buckets[i] = -1 if keys[start + i] < 0 else bucket_of(s, keys[start + i])
-            prefetch(s.table + 4 * buckets[i])
-        for i in range(count):
-            if buckets[i] >= 0:
-                links[start + i], heads[buckets[i]] = heads[buckets[i]], start + i
-
-
-@ROWS.kernel
 def _finish(h: int, nodes: int) -> None:
-    """Note that the index covers every row, and recompute the tree above its bottom nodes."""
+    """Mark the key index for rebuilding, and recompute the tree above its bottom nodes."""
     s = unpack(h)
+    if not s.ring:
+        at(s.table, np.int32)[0] = UNBUILT
     for env in range(s.envs):
         s.settled[env] = s.counts[env]
     for level in range(1, s.depth):

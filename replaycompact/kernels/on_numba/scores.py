@@ -117,6 +117,25 @@ def first_bits(count: int) -> int:
     return -1 if count >= 64 else (1 << count) - 1
 
 
+@helper
+def threshold_of_64(values: Pointer, count: int, need: int) -> tuple[np.uint64, int]:
+    """`threshold_of` for at most 64 values: quickselect, with the candidates as a word's bits."""
+    candidates, turn = first_bits(count), 0
+    while True:
+        # Pivots are taken from all over, since rows that are in order of age are common.
+        turn = (turn + 39) % count
+        later = candidates >> turn
+        pivot = values[turn + lowest_bit(later) if later else lowest_bit(candidates)]
+        above = compare_64(values, 0, ">", pivot) & candidates
+        if bit_count(above) >= need:
+            candidates = above
+            continue
+        tied = compare_64(values, 0, "==", pivot) & candidates
+        if bit_count(above | tied) >= need:
+            return pivot, need - bit_count(above)
+        candidates, need = candidates & ~(above | tied), need - bit_count(above | tied)
+
+
 @subroutine
 def list_moves(
     values: Pointer,

@@ -10,7 +10,7 @@ from ..workspace import Workspace
 from .bundles import COMPACTION
 from .long_lanes import select_long
 from .machine import address_of, at, on_stack, words
-from .scores import BINS, SPARE, list_moves, load, threshold_of
+from .scores import BINS, SPARE, list_moves, load, threshold_of, threshold_of_64
 from .threads import parallel
 
 _SHORT = 8192
@@ -40,7 +40,10 @@ def _select(first: int, last: int, job: int) -> None:
         found = none = np.int64(0)
         if length > keep:
             load(scores + env * env_stride, form, length, block)
-            threshold, ties = threshold_of(block, length, keep, spare, bins)
+            if length <= 64:
+                threshold, ties = threshold_of_64(block, length, keep)
+            else:
+                threshold, ties = threshold_of(block, length, keep, spare, bins)
             for side in range(2):
                 out = at(pairs + 4 * (2 * env + side) * pitch, np.int32)
                 start, stop = (keep, length) if side else (none, keep)

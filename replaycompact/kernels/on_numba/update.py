@@ -1,4 +1,8 @@
-"""From keys to rows, and new errors for them."""
+"""From keys to rows, and new errors for them.
+
+Most updates name the last batch's rows, whose positions were noted. So after a compaction, the hash
+table from keys to positions is not built until some other key is looked up.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +15,10 @@ from .bundles import ROWS
 from .header import Store, header, unpack
 from .machine import address_in_kernel, at, on_stack, prefetch, words
 from .threads import is_last, parallel
-from .translate import helper
+from .translate import helper, subroutine
 from .tree import mass_of, params_of, refresh, touch
 
+UNBUILT = -2  # in place of the hash table's first head
 _BLOCK = 128
 _SMALL = 1024  # keys, whose work is too little to be shared between threads
 _SMALL_WORDS = _SMALL * 3 // 2
@@ -21,20 +26,25 @@ _WORK = 384  # finding a key takes as long as copying this many bytes
 
 
 def find(state: State, keys: Tensor) -> Tensor:
-    size, positions = keys.shape[0], torch.empty_like(keys)
-    _look_up(size, size * _WORK, [header(state), keys.data_ptr(), positions.data_ptr(), 0, 0, 0])
+    h, size, positions = header(state), keys.shape[0], torch.empty_like(keys)
+    if size > _SMALL:
+        _prepare.run(h, keys.data_ptr(), size, positions.data_ptr())
+    _look_up(size, size * _WORK, [h, keys.data_ptr(), positions.data_ptr(), 0, size, size])
     return positions
 
 
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
     h, size = header(state), keys.shape[0]
     # A position and a mass for each key. A small batch has room for them on the kernel's stack.
-    scratch = 0 if size <= _SMALL else state.scratch("found", 3 * size, torch.int32).data_ptr()
+    scratch = 0
+    if size > _SMALL:
+        scratch = state.scratch("found", 3 * size, torch.int32).data_ptr()
+        _prepare.run(h, keys.data_ptr(), size, scratch)
     _look_up(size, size * _WORK, [h, keys.data_ptr(), scratch, errors.data_ptr(), size, size])
 
 
 @helper
-def bucket_of(s: Store, key: int) -> np.int64:
+def _bucket_of(s: Store, key: int) -> np.int64:
     """Neighbouring keys get neighbouring buckets, and each lap of the keys starts somewhere else.
 
     Dividing integers would take most of a rebuild's time. A hash can afford a float's rounding.
@@ -58,6 +68,36 @@ def _as_drawn(s: Store, wanted: int, first: int, last: int, out: int) -> bool:
 
 
 @helper
+def _is_unbuilt(s: Store) -> bool:
+    return not s.ring and at(s.table, np.int32)[0] == UNBUILT
+
+
+@subroutine
+def _build_index(h: int) -> None:
+    s = unpack(h)
+    keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
+    heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
+    for bucket in range(s.capacity):
+        heads[bucket] = -1
+    for start in range(0, s.capacity, _BLOCK):
+        count = min(_BLOCK, s.capacity - start)
+        for i in range(count):
+            buckets[i] = -1 if keys[start + i] < 0 else _bucket_of(s, keys[start + i])
+            prefetch(s.table + 4 * buckets[i])
+        for i in range(count):
+            if buckets[i] >= 0:
+                links[start + i], heads[buckets[i]] = heads[buckets[i]], start + i
+
+
+@ROWS.kernel
+def _prepare(h: int, keys: int, size: int, positions: int) -> None:
+    """Build the table now if these keys need it, since the threads that share them cannot."""
+    s = unpack(h)
+    if _is_unbuilt(s) and not _as_drawn(s, keys, 0, size, positions):
+        _build_index(h)
+
+
+@helper
 def _find(s: Store, wanted: int, size: int, out: int) -> None:
     keys, stored, positions = at(wanted, np.int64), at(s.keys, np.int64), at(out, np.int64)
     heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
@@ -76,7 +116,7 @@ def _find(s: Store, wanted: int, size: int, out: int) -> None:
             elif serial >= s.settled[env]:
                 positions[i] = (s.lengths[env] - s.counts[env] + serial) * s.envs + env
             else:
-                bucket = bucket_of(s, key)
+                bucket = _bucket_of(s, key)
                 positions[i] = -2 - bucket
                 prefetch(s.table + 4 * bucket)
     for i in range(size):
@@ -101,6 +141,8 @@ def _look_up(first: int, last: int, job: int) -> None:
     for start in range(first, last, _BLOCK):
         stop = min(start + _BLOCK, last)
         if not _as_drawn(s, keys, start, stop, positions):
+            if _is_unbuilt(s):
+                _build_index(h)
             _find(s, keys + 8 * start, stop - start, positions + 8 * start)
     if errors:
         params = params_of(s)

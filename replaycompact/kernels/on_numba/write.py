@@ -24,7 +24,7 @@ from .header import Store, header, unpack
 from .machine import Pointer, at, copy_bytes, on_stack, words
 from .threads import is_last, parallel
 from .translate import helper
-from .tree import mass_of, params_of, peak_of, refresh, touch
+from .tree import FAN, mass_of, params_of, peak_of, refresh, touch
 
 Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
 
@@ -110,13 +110,41 @@ def _write(first: int, last: int, job: int) -> None:
 
 
 @helper
+def _in_step(s: Store) -> bool:
+    """Whether every lane takes its next row in the same slot, and has room for it."""
+    count, length, differs = s.counts[0], s.lengths[0], 0
+    for env in range(s.envs):
+        differs |= (s.counts[env] ^ count) | (s.lengths[env] ^ length)
+    return differs == 0 and _slot(s, 0, 0) < s.slots
+
+
+@helper
+def _commit_slot(s: Store, bits: int) -> int:
+    """The usual step: its rows are neighbours with one error, so this is a few vector loops."""
+    first, key = _slot(s, 0, 0) * s.envs, s.counts[0] * s.envs
+    mass, queued = mass_of(params_of(s), bits), 0
+    for env in range(s.envs):
+        at(s.keys, np.int64)[first + env] = key + env
+    for env in range(s.envs):
+        at(s.errors, np.int32)[first + env] = bits
+        at(s.masses, np.float32)[first + env] = mass
+        s.taken[env] = 1
+    for node in range(first // FAN, (first + s.envs - 1) // FAN + 1):
+        queued = touch(s, node * FAN, queued)
+    return queued
+
+
+@helper
 def _commit(h: int, order: int, itemsize: int, steps: int, errors: int, peaks: int) -> None:
     """Give the copied rows their keys and masses, and advance the lanes."""
     s, orders = unpack(h), (order, itemsize, steps)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     peak = peak_of(s.peaks + 4 * s.levels[s.depth - 1])
     queued, known, mass = 0, INFINITY, np.float32(0)
-    for start in range(0, s.envs * steps, _BLOCK):
+    left = s.envs * steps
+    if steps == 1 and not (order or errors or peaks) and _in_step(s):
+        queued, left = _commit_slot(s, (ONE if peak < 0 else peak) | UNMEASURED), 0
+    for start in range(0, left, _BLOCK):
         stop = min(start + _BLOCK, s.envs * steps)
         for i in range(_wanted(orders, start, stop, numbers, places)):
             env = _env_of(numbers[i], steps)
