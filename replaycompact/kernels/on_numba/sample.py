@@ -125,6 +125,7 @@ def _draw(first: int, last: int, job: int) -> None:
             if start + i < s.noted:
                 s.drawn[start + i] = position
             prefetch(s.keys + 8 * position)
+            prefetch(s.rows + position * s.row_bytes)
         for i in range(-ahead, count):
             if i + ahead < count:
                 prefetch_bytes(s.rows + nodes[i + ahead] * s.row_bytes, s.row_bytes)
