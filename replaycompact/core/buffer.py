@@ -54,7 +54,7 @@ OwnIntake = TypeVar("OwnIntake", bound=Intake)
 
 def intake_of(buffer: BaseBuffer[Any, OwnIntake]) -> OwnIntake:
     """For adapters, which need more of a buffer and its store than users do."""
-    return buffer._intake
+    return buffer._intake  # noqa: SLF001
 
 
 class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
@@ -205,7 +205,7 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
         """
         buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
         with archive.read(path) as snapshot:
-            cls._restore(buffer, snapshot, choices)
+            buffer._restore(snapshot, choices)  # noqa: SLF001
         return buffer
 
     def state_dict(self) -> dict[str, Any]:
@@ -279,7 +279,7 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
         with self._store.lock:
             policy = copy.deepcopy(self._store.retention, memo)
             choices = Choices(self._store.device, self._sample_device, self._store.backend, policy)
-            type(self)._restore(twin, self._capture(), choices)
+            twin._restore(self._capture(), choices)  # noqa: SLF001
         vars(twin).update(copy.deepcopy(self._attached(), memo))
         return twin
 
