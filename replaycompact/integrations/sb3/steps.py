@@ -86,7 +86,7 @@ class Writer:
         """Take one step. `timeouts` has a flag for each env, or is None if none ran out of time."""
         with self._store.lock:
             if self._count == self._limit or self._added_before is not None:
-                self.flush()
+                self._flush()
             step, (all_obs, _, _, _, terminated, truncated) = self._count, self._arrays
             in_place = self._in_place and _alike(all_obs, obs) and _alike(all_obs, next_obs)
             try:
@@ -119,26 +119,29 @@ class Writer:
 
     def flush(self) -> ReplayBuffer:
         """Write the steps that wait. After Ctrl-C, the next call goes on where this one stopped."""
-        store = self._store
-        with store.lock:
-            if self._count:
-                if store.journal.owed:
-                    store.recover()
-                added, start = store.state.counts, 0
-                if self._added_before is None:
-                    # Reading a GPU's counts would wait for it.
-                    self._added_before = added.tolist() if added.is_cpu else added.clone()
-                else:
-                    start = int(added[0] - self._added_before[0])
-                try:
-                    if start < self._count:
-                        self._extend(start, self._count)
-                except Exception:
-                    # A retention policy that raises would do so again, and forbid even a save.
-                    self._count, self._added_before = 0, None
-                    raise
-                self._count, self._added_before = 0, None
+        if self._count:
+            with self._store.lock:
+                self._flush()
         return self._replay
+
+    def _flush(self) -> None:
+        store, start = self._store, 0
+        if store.journal.owed:
+            store.recover()
+        added = store.state.counts
+        if self._added_before is None:
+            # Reading a GPU's counts would wait for it.
+            self._added_before = added.tolist() if added.is_cpu else added.clone()
+        else:
+            start = int(added[0] - self._added_before[0])
+        try:
+            if start < self._count:
+                self._extend(start, self._count)
+        except Exception:
+            # A retention policy that raises would do so again, and forbid even a save.
+            self._count, self._added_before = 0, None
+            raise
+        self._count, self._added_before = 0, None
 
     def stop_gathering(self) -> ReplayBuffer:
         """Flush, and from now on write each step at once."""
@@ -152,7 +155,7 @@ class Writer:
         key = start, stop, self._store.layout
         values, write = self._spans.get(key, (None, None))
         if write is not None:
-            return self._store.extend(write)
+            return self._store.extend(write, inherits=False)  # as no step brings an error
         intake = intake_of(self._replay)
         if values is None:
             views = tree_map(lambda a: torch.from_numpy(a[start:stop].swapaxes(0, 1)), self._arrays)
