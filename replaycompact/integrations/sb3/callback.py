@@ -73,7 +73,7 @@ class PrioritizedReplayCallback(BaseCallback):
         replay = self._buffer.flush()
         if self.final_beta is not None and isinstance(replay.priority, Proportional):
             # Setting beta writes to the buffer's device. Rounded, it seldom changes.
-            done = min(round(1 - self.model._current_progress_remaining, 3), 1)
+            done = min(round(1 - self.model._current_progress_remaining, 3), 1)  # noqa: SLF001
             beta = replay.priority.beta * (1 - done) + self.final_beta * done
             if beta != replay.beta:
                 replay.beta = min(beta, 1)

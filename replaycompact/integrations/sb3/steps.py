@@ -32,7 +32,7 @@ def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -
             )
         return spaces.Box(0, 1, get_obs_shape(space), space.dtype)  # type: ignore[arg-type]
 
-    dtype: Any = buffers.ReplayBuffer._maybe_cast_dtype(action_space.dtype)
+    dtype: Any = buffers.ReplayBuffer._maybe_cast_dtype(action_space.dtype)  # noqa: SLF001
     action = spaces.Box(0, 1, (get_action_dim(action_space),), dtype)
     if isinstance(observation_space, spaces.Dict):
         return spaces.Dict([(k, box(part)) for k, part in observation_space.items()]), action

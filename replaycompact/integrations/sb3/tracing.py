@@ -108,7 +108,7 @@ class Traced(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             if func in _COMPARE and (pair := _compared(func, *args[:2])) is not None:
                 return func(*pair, *args[2:], **(kwargs or {}))
             result = func(*args, **(kwargs or {}))
