@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from .base import nest
+from .base import devices, nest
 from .base.versions import register_dataclass
 from .sequences.windows import SequenceBatch
 
@@ -35,6 +35,36 @@ class Batch:
     def __len__(self) -> int:
         return self.key.shape[0]
 
+    @property
+    def valid(self) -> Tensor:
+        """Where there is a row. `get` and `Slices` give zeros elsewhere."""
+        return self.key >= 0
+
+    def __getitem__(self, index: Any) -> Batch:
+        """Index every field along its leading axes, as in `batch[:n]` or `batch[batch.valid]`."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, str) or part is Ellipsis for part in parts):
+            raise TypeError(
+                f"A Batch was indexed with {index!r}. Index its leading axes, as in batch[:n] or "
+                "batch[:, 0], and read a field as batch.obs."
+            )
+        self.key[index]  # refuses an index that would reach into the rows' own axes
+        return self._mapped(lambda tensor: tensor[index])
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Batch:
+        device = devices.parse("device", device)
+        return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def _mapped(self, change: Callable[[Any], Any]) -> Batch:
+        def mapped(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: mapped(part) for key, part in value.items()}
+            if isinstance(value, tuple):
+                return tuple(mapped(part) for part in value)
+            return None if value is None else change(value)
+
+        return replace(self, **{f.name: mapped(getattr(self, f.name)) for f in fields(self)})
+
 
 register_dataclass(Batch, "replaycompact.Batch")
 Kind = TypeVar("Kind", Batch, SequenceBatch)
@@ -46,15 +76,23 @@ def cat(batches: Iterable[Kind]) -> Kind:
     A key means something only to the buffer that it came from. After joining batches from
     several buffers, give each buffer back its own slice of the keys.
     """
-    parts = list(batches) if isinstance(batches, Iterable) else []
+    parts: list[Any] = list(batches) if isinstance(batches, Iterable) else []
     if not any(parts and all(isinstance(p, k) for p in parts) for k in (Batch, SequenceBatch)):
         held = sorted({type(part).__name__ for part in parts})
         raise TypeError(
             f"batches is a {type(batches).__name__} that holds {held or 'no batches'}. "
             "Pass a list of one or more Batch, or of SequenceBatch."
         )
-    joined = {}
+    joined: dict[str, Any] = {}
     for name in [entry.name for entry in fields(parts[0])]:
+        if any(absent := [getattr(part, name) is None for part in parts]):
+            if not all(absent):
+                raise ValueError(
+                    f"batches[{absent.index(True)}].{name} is None, but not every batch's is. "
+                    "Read them with the same fields=."
+                )
+            joined[name] = None
+            continue
         spec = nest.spec_of(name, getattr(parts[0], name))
         leaves = [
             nest.flatten(spec, f"batches[{i}].{name}", getattr(part, name))
@@ -62,7 +100,9 @@ def cat(batches: Iterable[Kind]) -> Kind:
         ]
         columns = zip(nest.paths(spec, name), *leaves, strict=True)
         tensors = (_join(path, column) for path, *column in columns)
-        joined[name] = nest.unflatten(spec, tensors, (sum(map(len, parts)),))
+        joined[name] = nest.unflatten(
+            spec, tensors, (sum(map(len, parts)), *parts[0].key.shape[1:])
+        )
     return type(parts[0])(**joined)
 
 

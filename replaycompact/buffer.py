@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .base import checks
+from .base import checks, devices, inputs
 from .base.versions import Self
 from .batch import Batch
 from .checkpoint import stores
 from .checkpoint.settings import Choices
 from .checkpoint.snapshot import Snapshot, parsing, whole
-from .core import compiled, transitions
+from .core import by_key, compiled, transitions
 from .core.buffer import BaseBuffer
 from .core.intake import Saved, Settings, TransitionIntake
 from .frames import saving as frames_saving
@@ -145,8 +146,8 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
     def end_episodes(self, mask: Any = None) -> None:
         """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
 
-        Steps that wait for their n-step return are stored with the horizon that they have, as
-        truncated, so that no return spans the reset.
+        The last step becomes truncated, unless it has ended its episode. Steps that wait for their
+        n-step return are stored with the horizon that they have. So nothing spans the reset.
         """
         if is_dynamo_compiling():
             return compiled.write(self._handle, "end_episodes", {"mask": mask})
@@ -156,12 +157,54 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record new TD errors, `[batch]` or `[batch, 1]`, for the rows of `batch.key`.
 
-        Signs are ignored, and a repeated key takes its largest error. An update to a row that is
-        gone, or with NaN or inf, is dropped and counted in `stats()`.
+        Keys of shape `[batch, length]` take errors of that shape, or `[batch]`. Signs are ignored,
+        a repeated key takes its largest error, and -1 is skipped. An update to a row that is gone,
+        or with NaN or inf, is dropped and counted in `stats()`.
         """
         if is_dynamo_compiling():
             return compiled.update(self._handle, keys, td_error)
         self._store.update(keys, td_error)
+
+    def update(self, keys: Any, **fields: Any) -> None:
+        """Rewrite fields of stored rows, as `update(keys, reward=r, extras={"latent": z})`.
+
+        Each is given as a batch has it, with the shape of `keys` in front, and a nested one may
+        have just some of its entries. Changing `terminated` changes `discount`. A repeated key
+        takes one of its values whole, -1 is skipped, and `stats()` counts rows that are gone.
+        """
+        if is_dynamo_compiling():
+            return compiled.write(self._handle, "update", {"keys": keys, **fields})
+        store = self._store
+        keys = inputs.shaped_keys(keys, store.device)
+        with store.lock:
+            store.recover()
+            by_key.update(store, keys, fields, self.gamma if self.n_step == 1 else None)
+
+    def follow(self, keys: Any, length: int, across_episodes: bool = False) -> Tensor:
+        """Each key and then those of its env's next steps, as `[..., length]`.
+
+        From a row that is gone or not yet added, or past an episode's end, the rest are -1.
+        """
+        if is_dynamo_compiling():
+            return compiled.follow(self._handle, keys, length, across_episodes, self._sample_device)
+        store, length = self._store, checks.integer("length", length, 1, 2**31)
+        keys = inputs.shaped_keys(keys, store.device)
+        with store.lock:
+            if self.n_step > 1 and not across_episodes:
+                raise ValueError(
+                    f"n_step is {self.n_step}, so several rows carry each episode's end, and "
+                    "follow cannot tell the last. Make the buffer with n_step=1, and sample it "
+                    "through rc.Returns."
+                )
+            store.recover()
+            found = by_key.follow(store, keys, length, across_episodes)
+        return devices.moved(found, self._sample_device)
+
+    def newest_keys(self) -> Tensor:
+        """The key of each env's latest row, as `[envs]`, or -1 if it has had none."""
+        if is_dynamo_compiling():
+            return compiled.newest_keys(self._handle, self._store.envs, self._sample_device)
+        return devices.moved(self._store.newest_keys(), self._sample_device)
 
     def reserve(self, steps: int) -> None:
         """Make room for that many more steps, compacting now if they would not fit.

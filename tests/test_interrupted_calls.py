@@ -103,6 +103,9 @@ CALLS = {
     "extend": lambda buffer, t, saved: extend(buffer, t, t + 2),
     "end_episodes": lambda buffer, t, saved: buffer.end_episodes(),
     "update": lambda buffer, t, saved: buffer.update_priorities(torch.arange(14), [9.0] * 14),
+    "rewrite": lambda buffer, t, saved: buffer.update(
+        torch.arange(14), truncated=[True] * 14, terminated=[False] * 14, discount=[0.5] * 14
+    ),
     "compact": lambda buffer, t, saved: buffer.compact(4),
     "resize": lambda buffer, t, saved: buffer.resize(8),
     "reserve": lambda buffer, t, saved: buffer.reserve(2),
@@ -111,7 +114,7 @@ CALLS = {
 CASES = [
     (kind, name)
     for kind, name in itertools.product(KINDS, CALLS)
-    if name != "reserve" or kind in ("plain", "n_step")
+    if name not in ("reserve", "rewrite") or kind in ("plain", "n_step")
 ]
 
 
@@ -131,7 +134,7 @@ def check(backend, kind, name, stride):
         first_look = [len, copy.deepcopy, lambda buffer: buffer.priorities([0])][trial % 3]
         first_look(buffer)
         now = rows_of(buffer)
-        if name in ("load", "compact", "resize", "update"):
+        if name in ("load", "compact", "resize", "update", "rewrite"):
             assert now in (before, after), point
         else:
             assert now.items() >= before.items() & after.items(), point

@@ -83,8 +83,7 @@ class BackgroundWriter:
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Queue `ReplayBuffer.update_priorities`, so that a learner on a GPU need not wait."""
         td_error = inputs.as_tensor("td_error", td_error)
-        keys = inputs.keys_of(keys, td_error.device)
-        errors = inputs.errors_of(td_error, len(keys), td_error.device)
+        keys, errors, _ = inputs.updates_of(keys, td_error, td_error.device)
         self._send(self._buffer.update_priorities, [keys, errors])
 
     def _write(self, step: Sequence[Any], td_error: Any, mask: Any, steps: int | None) -> None:

@@ -88,7 +88,9 @@ def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:
     return wide.min <= narrow.min and narrow.max <= wide.max
 
 
-def shaped(name: str, tensor: Tensor, lead: tuple[int, ...], row: tuple[int, ...] | None) -> Tensor:
+def shaped(
+    name: str, tensor: Tensor, lead: tuple[int, ...], row: tuple[int, ...] | None, like: str = ""
+) -> Tensor:
     """`tensor` as `[*lead, *row]`. A `row` of None is one number, with or without an axis."""
     wanted = lead + (row or ())
     if tensor.shape == wanted:
@@ -97,6 +99,11 @@ def shaped(name: str, tensor: Tensor, lead: tuple[int, ...], row: tuple[int, ...
         return tensor.squeeze(-1)
     if wanted == (1,) and tensor.ndim == 0:
         return tensor[None]
+    if like:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)}. Pass {list(wanted)}, which begins with the "
+            f"shape of {like}."
+        )
     axes = "num_envs, steps" if len(lead) > 1 else "num_envs"
     hint = f". If that axis is missing, pass {name}[None]" if lead[0] == 1 else ""
     raise ValueError(
@@ -113,18 +120,22 @@ def numbers(
     return (tensor if tensor.device == device else moved(tensor, device)).contiguous()
 
 
-def keys_of(value: Any, device: torch.device) -> Tensor:
-    """Keys as contiguous int64 `[batch]` on `device`."""
+def shaped_keys(value: Any, device: torch.device) -> Tensor:
+    """Keys of any shape, as contiguous int64 on `device`."""
     keys = as_tensor("keys", value)
     if keys.dtype != torch.int64:
         if keys.numel() and (keys.is_floating_point() or keys.dtype == torch.bool):
             raise TypeError(f"keys has dtype {keys.dtype}. Pass the integers of batch.key.")
         keys = keys.long()
-    if keys.ndim != 1:
-        if keys.shape[1:] not in ((), (1,)):
-            raise ValueError(f"keys has shape {list(keys.shape)}. Pass them flat, as batch.key is.")
-        keys = keys.reshape(-1)
     return (keys if keys.device == device else moved(keys, device)).contiguous()
+
+
+def keys_of(value: Any, device: torch.device) -> Tensor:
+    """Keys as contiguous int64 `[batch]` on `device`."""
+    keys = shaped_keys(value, device)
+    if keys.shape[1:] not in ((), (1,)):
+        raise ValueError(f"keys has shape {list(keys.shape)}. Pass them flat, as batch.key is.")
+    return keys if keys.ndim == 1 else keys.view(-1)
 
 
 def errors_of(value: Any, count: int, device: torch.device) -> Tensor:
@@ -141,7 +152,7 @@ def errors_of(value: Any, count: int, device: torch.device) -> Tensor:
 
 
 def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Tensor, int]:
-    """`keys_of` and `errors_of`, and their number. Tensors that need no change pass quickly."""
+    """Flat keys, their errors, and their number. Tensors that need no change pass quickly."""
     if (
         type(keys) is type(errors) is Tensor
         and keys.dtype is torch.int64
@@ -154,8 +165,18 @@ def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Te
         and not (errors.requires_grad or errors.is_neg() or keys.is_neg())
     ):
         return keys, errors, shape[0]
-    keys = keys_of(keys, device)
-    return keys, errors_of(errors, count := keys.shape[0], device), count
+    keys = shaped_keys(keys, device)
+    if (shape := keys.shape)[1:] not in ((), (1,)):
+        errors = as_tensor("td_error", errors)
+        if errors.shape in (shape[:1], (shape[0], 1)):
+            errors = errors.reshape(-1, *[1] * (len(shape) - 1)).expand(shape)
+        elif errors.shape not in (shape, (*shape, 1)):
+            raise ValueError(
+                f"td_error has shape {list(errors.shape)}, for keys of shape {list(shape)}. Pass "
+                f"{list(shape)}, or [{shape[0]}] to give all the steps of a slice one error."
+            )
+        errors = errors.reshape(-1)
+    return keys.view(-1), errors_of(errors, count := keys.numel(), device), count
 
 
 def steps_in(reward: Any) -> int:

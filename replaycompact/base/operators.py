@@ -25,7 +25,7 @@ def operator(schema: str) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         if not COMPILES_CALLS:
-            call = schema.partition("(")[0].replace("write", "add, extend or end_episodes")
+            call = schema.partition("(")[0].replace("write", "add, extend, update or end_episodes")
             return lambda *_: refuse_compiled_call(call)
         # The graphs of mode="reduce-overhead" would replay it without its checks on the host.
         name = _library.define(schema, tags=NO_CUDA_GRAPH)

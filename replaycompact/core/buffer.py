@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..base import checks, devices, operators
+from ..base import checks, devices, inputs, operators
 from ..base.versions import Self, increment_versions
 from ..checkpoint import archive, settings, stores
 from ..checkpoint.archive import PathLike, replacing
@@ -24,7 +24,7 @@ from ..store.layout import Layout
 from ..store.stats import stats
 from . import collector, compiled, serving
 from .collector import Collector
-from .serving import Kind, Server
+from .serving import Kind, Partial, Server
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,6 +49,7 @@ class Intake(Protocol):
         """Its settings as plain data, for a checkpoint."""
 
 
+Fields = Iterable[str] | None
 OwnIntake = TypeVar("OwnIntake", bound=Intake)
 
 
@@ -85,23 +86,37 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
     # Reading
 
     def sample(
-        self, batch_size: int, *, beta: float | None = None, out: Kind | None = None
+        self,
+        batch_size: int,
+        *,
+        beta: float | None = None,
+        out: Kind | None = None,
+        fields: Fields = None,
     ) -> Kind:
         """Draw rows in proportion to their mass: stratified, in random order, with replacement.
 
         Args:
             beta: The weights' exponent for this call, in place of `buffer.beta`.
             out: An earlier batch of this size, to fill instead of allocating a new one.
+            fields: The fields to read, as `("obs", "reward")`. The rest are None.
         """
         store, served = self._store, self._sample_device
+        if fields is not None and out is not None:
+            raise ValueError(
+                f"fields is {fields!r}, but out= takes whole rows. Leave one of them out."
+            )
         if is_dynamo_compiling():
             known = None if store.layout is None else store.layout.served
             return compiled.sample(
-                self._handle, self.batch_type, known, batch_size, beta, out, served
+                self._handle, self.batch_type, known, batch_size, beta, out, fields, served
             )
         size = checks.integer("batch_size", batch_size, 1, 2**30)
         with store.lock:  # or another thread could load rows of another layout meanwhile
             layout, device, targets = store.require_rows().served, store.device, None
+            if fields is not None:
+                part: Partial[Kind] = Partial(layout, fields, (size,), device)
+                store.sample(part.columns, part.weight, part.key, beta)
+                return part.batch(self.batch_type, served)
             if out is None and served == device and (server := self._server_for(layout, size)):
                 drawn = server.empty()
                 store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
@@ -130,8 +145,36 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
             self._server = Server(self.batch_type, layout, size, self._store.device)
         return self._server
 
+    def get(self, keys: Any, fields: Fields = None) -> Kind:
+        """The rows of `keys`, which may have any shape, with unit weights.
+
+        Where a row is gone or its key is -1, the batch has zeros, weight 0 and key -1.
+
+        Args:
+            fields: The fields to read, as `("obs", "reward")`. The rest are None.
+        """
+        store = self._store
+        if is_dynamo_compiling():
+            known = None if store.layout is None else store.layout.served
+            return compiled.get(
+                self._handle, self.batch_type, known, keys, fields, self._sample_device
+            )
+        keys = inputs.shaped_keys(keys, store.device)
+        with store.lock:
+            if store.journal.owed:
+                store.recover()
+            if store.layout is None:
+                raise ValueError("The buffer is empty, so its rows have no shapes. Add rows first.")
+            part: Partial[Kind] = Partial(store.layout.served, fields, keys.shape, store.device)
+            store.get(keys.view(-1), part.columns, part.weight, part.key)
+        return part.batch(self.batch_type, self._sample_device)
+
+    def reseed(self, seed: int) -> None:
+        """Draw from now on as a new buffer with this seed would."""
+        self._store.reseed(checks.integer("seed", seed, -(2**63), 2**64 - 1))
+
     def priorities(self, keys: Any) -> Tensor:
-        """Each row's last |TD error|, as float32 `[batch]`, with NaN where the row is gone."""
+        """Each row's last |TD error|, as float32 in the shape of `keys`, and NaN if it is gone."""
         return devices.moved(self._store.errors(keys), self._sample_device)
 
     def compact(self, keep: int) -> None:
@@ -150,20 +193,25 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
     def contents(self) -> Kind:
         """A copy of every stored row, by env and oldest first, with unit weights."""
         with self._store.lock:
-            for batch in self._read(None):
-                return batch
-        layout = (self._store.layout or self._intake.unknown_layout()).served
+            if self._store.layout is not None:
+                return BaseBuffer.get(self, self._store.stored_keys())
+        layout = self._intake.unknown_layout()
         nothing = serving.empty(layout, 0, self.device)
         return serving.batch_of(self.batch_type, layout, nothing, self._sample_device)
 
-    def chunks(self, size: int) -> Iterator[Kind]:
+    def chunks(self, size: int, *, fields: Fields = None) -> Iterator[Kind]:
         """`contents()`, at most `size` rows at a time. The buffer may be used in between."""
-        return self._read(checks.integer("size", size, 1))
+        layout = self._store.layout or self._intake.unknown_layout()
+        return self._chunks(checks.integer("size", size, 1), serving.chosen(layout, fields))
 
-    def _read(self, size: int | None) -> Iterator[Kind]:
-        for layout, columns, key in self._store.read(size):
-            tensors = [*columns, torch.ones_like(key, dtype=torch.float32), key]
-            yield serving.batch_of(self.batch_type, layout.served, tensors, self._sample_device)
+    def _chunks(self, size: int, fields: Fields) -> Iterator[Kind]:
+        keys = self._store.stored_keys()
+        for part in keys.split(size) if len(keys) else ():
+            with self._store.lock:
+                left = part[self._store.find(part) >= 0]
+                batch = BaseBuffer.get(self, left, fields)
+            if len(left):
+                yield batch
 
     def stats(self) -> dict[str, float]:
         """Fill, counters and quantiles, as flat numbers to log. This reads every row's error."""
@@ -194,6 +242,7 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
         sample_device: torch.device | str | None = None,
         retention: Retention | None = None,
         backend: str | None = None,
+        seed: int | None = None,
     ) -> Self:
         """The buffer that `save` wrote, which goes on exactly as that one would have.
 
@@ -202,10 +251,13 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
                 `backend` then follow it, unless you pass them too.
             retention: A policy in place of the saved one. Your own must be passed again, since
                 the file holds no code.
+            seed: For draws of its own, as each of several ranks that load one file needs.
         """
         buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
         with archive.read(path) as snapshot:
             buffer._restore(snapshot, choices)  # noqa: SLF001
+        if seed is not None:
+            buffer.reseed(seed)
         return buffer
 
     def state_dict(self) -> dict[str, Any]:

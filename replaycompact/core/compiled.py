@@ -7,6 +7,7 @@ traced. Each is declared to change the buffer's handle, which keeps them in the 
 from __future__ import annotations
 
 import ast
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..base import nest, operators
 from ..base.operators import operator
 from ..base.traceable import as_tensor
 from ..store.layout import Layout
-from .serving import Kind, empty_served
+from .serving import ADDED_FIELDS, Kind, chosen, copy_into
 from .transitions import ARGUMENTS
 
 
@@ -48,15 +49,10 @@ def sample(
     size: int,
     beta: Any,
     out: Any,
+    wanted: Any,
     device: torch.device,
 ) -> Kind:
-    if layout is None:
-        raise ValueError(
-            "The buffer is empty, so a compiled sample cannot know its batch's shapes. "
-            "Add rows before the first call."
-        )
-    *columns, weight, key = empty_served(layout, size, device)
-    fields = {**layout.nested(columns, (size,)), "weight": weight, "key": key}
+    fields, absent = _room("sample", layout, (size,), wanted, device)
     spec = nest.spec_of("out", fields)
     drawn = nest.flatten(spec, "out", fields)
     if beta is not None:
@@ -64,7 +60,7 @@ def sample(
         beta = torch.ones((), dtype=torch.float64, device="cpu") * beta
     _sample(handle, size, beta, repr(spec), drawn)
     if out is None:
-        return kind(**fields)
+        return kind(**fields, **absent)
     # If the operator filled `out` itself, Inductor would return `out` for a clone of it.
     targets = nest.flatten(spec, "out", {name: getattr(out, name) for name in fields})
     for target, tensor in zip(targets, drawn, strict=True):
@@ -77,8 +73,81 @@ def sample(
 @operator("sample(Tensor(a!) buffer, SymInt size, Tensor? beta, str spec, Tensor(b!)[] out) -> ()")
 def _sample(buffer: Tensor, size: int, beta: Tensor | None, spec: str, out: list[Tensor]) -> None:
     owner = operators.owner_of(buffer)
-    batch = owner.batch_type(**nest.unflatten(ast.literal_eval(spec), iter(out), (size,)))
-    owner.sample(size, beta=beta, out=batch)
+    fields = nest.unflatten(ast.literal_eval(spec), iter(out), (size,))
+    if len(fields) == len(dataclasses.fields(owner.batch_type)):
+        owner.sample(size, beta=beta, out=owner.batch_type(**fields))
+    else:
+        _fill(spec, out, owner.sample(size, beta=beta, fields=fields))
+
+
+def get(
+    handle: Tensor,
+    kind: Callable[..., Kind],
+    layout: Layout | None,
+    keys: Any,
+    wanted: Any,
+    device: torch.device,
+) -> Kind:
+    keys = as_tensor("keys", keys)
+    fields, absent = _room("get", layout, tuple(keys.shape), wanted, device)
+    spec = nest.spec_of("out", fields)
+    _get(handle, keys, repr(spec), nest.flatten(spec, "out", fields))
+    return kind(**fields, **absent)
+
+
+@operator("get(Tensor(a!) buffer, Tensor keys, str spec, Tensor(b!)[] out) -> ()")
+def _get(buffer: Tensor, keys: Tensor, spec: str, out: list[Tensor]) -> None:
+    _fill(spec, out, operators.owner_of(buffer).get(keys, ast.literal_eval(spec)[1]))
+
+
+def _room(
+    call: str, layout: Layout | None, lead: tuple[int, ...], wanted: Any, device: torch.device
+) -> tuple[dict[str, Any], dict[str, None]]:
+    """Empty tensors for the wanted fields of a batch, as they are served, and None for the rest."""
+    if layout is None:
+        raise ValueError(
+            f"The buffer is empty, so a compiled {call} cannot know its batch's shapes. "
+            "Add rows before the first call."
+        )
+    names, fields = chosen(layout, wanted), {}
+    for name, (spec, columns) in [*layout.fields.items(), *ADDED_FIELDS.items()]:
+        if name in names or name in ADDED_FIELDS:
+            leaves = [torch.empty(lead + c.shape, dtype=c.dtype, device=device) for c in columns]
+            fields[name] = nest.unflatten(spec, iter(leaves), lead)
+    return fields, {name: None for name in layout.fields if name not in fields}
+
+
+def _fill(spec: str, out: list[Tensor], batch: Any) -> None:
+    parsed = ast.literal_eval(spec)
+    copy_into(
+        out, nest.flatten(parsed, "batch", {name: getattr(batch, name) for name in parsed[1]})
+    )
+
+
+def follow(handle: Tensor, keys: Any, length: int, across: bool, device: torch.device) -> Tensor:
+    keys = as_tensor("keys", keys)
+    _follow(
+        handle,
+        keys,
+        across,
+        out := torch.empty(*keys.shape, length, dtype=torch.int64, device=device),
+    )
+    return out
+
+
+@operator("follow(Tensor(a!) buffer, Tensor keys, bool across, Tensor(b!) out) -> ()")
+def _follow(buffer: Tensor, keys: Tensor, across: bool, out: Tensor) -> None:
+    out.copy_(operators.owner_of(buffer).follow(keys, out.shape[-1], across))
+
+
+def newest_keys(handle: Tensor, envs: int, device: torch.device) -> Tensor:
+    _newest_keys(handle, out := torch.empty(envs, dtype=torch.int64, device=device))
+    return out
+
+
+@operator("newest_keys(Tensor(a!) buffer, Tensor(b!) out) -> ()")
+def _newest_keys(buffer: Tensor, out: Tensor) -> None:
+    out.copy_(operators.owner_of(buffer).newest_keys())
 
 
 def update(handle: Tensor, keys: Any, td_error: Any) -> None:

@@ -15,8 +15,8 @@ from ..checkpoint.snapshot import Snapshot, dtype_name, dtype_named, whole
 from ..store import RowStore, Write
 from ..store.layout import Layout, StepChecker
 from ..store.protocols import RowSink
+from . import by_key, transitions
 from . import collector as collectors
-from . import transitions
 from .collector import Collector
 
 _TERMINATED = transitions.TERMINATED + 1  # among the sources, which lack the last column
@@ -110,6 +110,8 @@ class TransitionIntake:
         store.recover()
         if self.collector is not None:
             self.collector.end_episodes(store if self._sink is None else self._sink, mask)
+        elif self._sink is None:
+            by_key.mark_truncated(store, mask)
 
     def checked(self, values: Sequence[Any], td_error: Any, mask: Any, steps: int | None) -> Write:
         """The arguments as the kernels take them. The first that pass fix the fields."""

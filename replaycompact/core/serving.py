@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from operator import itemgetter
 from typing import Any, Generic, TypeVar, cast
@@ -20,11 +20,6 @@ Kind = TypeVar("Kind")
 def empty(layout: Layout, size: int, device: torch.device) -> list[Tensor]:
     """Room for stored columns, a weight and a key."""
     return [*layout.empty(size, device), *(c.empty(size, device) for c in _ADDED)]
-
-
-def empty_served(layout: Layout, size: int, device: torch.device) -> list[Tensor]:
-    """`empty`, in the dtypes that the columns are served in."""
-    return [c.empty(size, device, c.dtype) for c in layout.columns + _ADDED]
 
 
 def batch_of(
@@ -65,7 +60,11 @@ def targets_in(
     return tensors
 
 
-_ADDED = [*Field.scalar("weight", torch.float32)[1], *Field.scalar("key", torch.int64)[1]]
+ADDED_FIELDS = {
+    "weight": Field.scalar("weight", torch.float32),
+    "key": Field.scalar("key", torch.int64),
+}
+_ADDED = [field.columns[0] for field in ADDED_FIELDS.values()]
 
 
 def copy_into(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
@@ -102,3 +101,54 @@ class Server(Generic[Kind]):
 
     def batch_of(self, tensors: list[Tensor]) -> Kind:
         return self._kind(*self._in_order([*tensors, {}]))
+
+
+def chosen(layout: Layout, fields: Any) -> tuple[str, ...]:
+    """The names in a `fields=` argument, checked. A weight and a key are always served."""
+    if fields is None:
+        return tuple(layout.fields)
+    names = (fields,) if isinstance(fields, str) or not isinstance(fields, Iterable) else fields
+    names = tuple(names)
+    for name in names:
+        if not isinstance(name, str) or not (name in layout.fields or name in ("weight", "key")):
+            raise ValueError(f"fields names {name!r}. Pass some of {tuple(layout.fields)}.")
+    return names
+
+
+class Partial(Generic[Kind]):
+    """Room for some fields of a batch, whose rows may have any leading shape."""
+
+    def __init__(
+        self, layout: Layout, fields: Any, lead: Sequence[int], device: torch.device
+    ) -> None:
+        self._layout, self._lead, self._names = layout, tuple(lead), chosen(layout, fields)
+        self.columns: list[Tensor | None] = []
+        for name, (_, columns) in layout.fields.items():
+            for c in columns:
+                wanted = name in self._names
+                self.columns.append(_room((*lead, *c.shape), c.stored, device) if wanted else None)
+        self.weight, self.key = (_room(lead, column.stored, device) for column in _ADDED)
+
+    def batch(self, kind: Callable[..., Kind], device: torch.device) -> Kind:
+        """The filled tensors on `device`, in the dtypes that they came in. The rest are None."""
+        tensors = [*self.columns, self.weight, self.key]
+        if self.key.device != device:
+            tensors = [None if t is None else moved(t, device) for t in tensors]
+        if self._layout.narrowed:
+            pairs = zip(tensors, self._layout.columns + _ADDED, strict=True)
+            tensors = [None if t is None else t.to(column.dtype) for t, column in pairs]
+        values, start = {"weight": tensors[-2], "key": tensors[-1]}, 0
+        for name, (spec, columns) in self._layout.fields.items():
+            if name not in self._names:
+                values[name] = None
+            else:
+                leaves = iter(tensors[start : start + len(columns)])
+                values[name] = nest.unflatten(spec, leaves, self._lead)
+            start += len(columns)
+        return kind(**values)
+
+
+def _room(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # torch reads sizes twice as fast one by one as in a tuple.
+    sizes: Any = shape or [()]
+    return torch.empty(*sizes, dtype=dtype, device=device)

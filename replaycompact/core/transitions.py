@@ -14,7 +14,7 @@ from ..store.layout import Column, Field, Layout
 # last, and then reward and discount. The scalars are the last columns.
 FIRST = ("obs", "action", "extras")
 ARGUMENTS = (*FIRST, "next_obs", "terminated", "truncated", "reward")  # what `add` is given
-TERMINATED, TRUNCATED, REWARD = -4, -3, -2
+TERMINATED, TRUNCATED, REWARD, DISCOUNT = -4, -3, -2, -1
 _NARROWABLE = (*FIRST, "next_obs")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import load_feature
-from ..kernels.state import State, Write
+from ..kernels.state import Columns, State, Write
 from ..store import RowStore
 from ..store.layout import Layout
 from .cells import RoomEstimate, Users, free_all_but, in_use, move_frames, rows_that_fit
@@ -113,12 +113,13 @@ class FrameCodec:
     def decode(
         self,
         store: RowStore,
-        columns: Sequence[Tensor],
-        gather: Callable[[Sequence[Tensor]], None],
+        columns: Columns,
+        count: int,
+        gather: Callable[[Columns], None],
         *,
         often: bool,
     ) -> None:
-        shape, shared = (2, columns[0].shape[0], self.frames.stack), _layout(store).shared
+        shape, shared = (2, count, self.frames.stack), _layout(store).shared
         if not often:
             cells = torch.empty(shape, dtype=torch.int32, device=store.device)
             sides: Sequence[Tensor] = cells.unbind()
@@ -130,11 +131,17 @@ class FrameCodec:
                 cells = flat[: math.prod(shape)].view(shape)
                 self._drawn = cells, (sides := cells.unbind())
         stored = list(columns)
-        for (obs, after), _, _ in shared:
-            stored[obs], stored[after] = sides
+        for pair, _, _ in shared:
+            for number, side in zip(pair, sides, strict=True):
+                stored[number] = None if columns[number] is None else side
         gather(stored)
-        for (obs, after), part, _ in shared:
-            self._kernels.assemble(self.pool, part, cells, (columns[obs], columns[after]))
+        for (first, second), part, _ in shared:
+            obs, after = columns[first], columns[second]
+            if outs := [out for out in (obs, after) if out is not None]:
+                wanted = cells if len(outs) == 2 else cells[1:] if obs is None else cells[:1]
+                if outs[0].shape[0] != count:  # the keys had several axes
+                    outs = [out.view(count, -1) for out in outs]
+                self._kernels.assemble(self.pool, part, wanted, outs)
 
     def _find_room(self, store: RowStore, mask: Tensor | None) -> None:
         """Read the true room, and free more if a lane of this step may run out. A GPU waits."""

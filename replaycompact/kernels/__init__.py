@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .choice import backend_name
 from .spans import Plan, Scores, Span
-from .state import State, Write
+from .state import Columns, State, Write
 from .workspace import Workspace
 
 
@@ -40,9 +40,14 @@ class Backend(Protocol):
         """Append rows to their lanes."""
 
     def sample(
-        self, state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
+        self, state: State, columns: Columns, weight: Tensor, key: Tensor, beta: float
     ) -> None:
         """Draw `len(key)` rows by mass into the tensors. A negative `beta` means the state's."""
+
+    def gather(
+        self, state: State, positions: Tensor, columns: Columns, weight: Tensor, key: Tensor
+    ) -> None:
+        """Copy out the rows at `positions`, with weight 1. Position -1 gives zeros and key -1."""
 
     def find(self, state: State, keys: Tensor) -> Tensor:
         """The position of each key's row, or -1 where it is gone."""

@@ -49,8 +49,15 @@ SHUFFLE_ROUNDS = 6
 LAP_TURN = 2654435761
 
 
+# A contiguous tensor for each column of a row, or None to leave that one out.
+Columns = Sequence[Tensor | None]
+
+
 class State:
-    """One store's memory. Per-row arrays have a spare entry at `capacity` that is never live."""
+    """One store's memory. Per-row arrays have a spare entry at `capacity`, for "no row".
+
+    Its key is -1. On Numba and Triton, its bytes in `rows` are zeros between calls.
+    """
 
     def __init__(
         self,

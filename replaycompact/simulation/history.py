@@ -136,7 +136,7 @@ class _Frames:
             if not on_host(ids):
                 beyond = torch.gt(moved, 1, out=self._chosen)
                 valid = torch.any(beyond, 0, keepdim=True, out=self._valid)
-                torch._assert_async(valid, message)
+                torch._assert_async(valid, message)  # noqa: SLF001
             elif ids.numpy().max() <= 1:
                 raise ValueError(message)
         return None, moved

@@ -80,10 +80,10 @@ class Layout:
         for name, value in values.items():
             spec, columns = self.fields[name]
             if spec is None:
-                sources.append(self._conform(columns[0], value, lead, device))
+                sources.append(self.conform(columns[0], value, lead, device))
             elif columns or value is not None:
                 for column, leaf in zip(columns, nest.flatten(spec, name, value), strict=True):
-                    sources.append(self._conform(column, leaf, lead, device))
+                    sources.append(self.conform(column, leaf, lead, device))
         return sources
 
     def empty(self, count: int, device: torch.device) -> list[Tensor]:
@@ -103,13 +103,19 @@ class Layout:
             for name, (spec, _) in self.fields.items()
         }
 
-    def _conform(
-        self, column: Column, value: Any, lead: tuple[int, ...], device: torch.device
+    def conform(
+        self,
+        column: Column,
+        value: Any,
+        lead: tuple[int, ...],
+        device: torch.device,
+        axes: str = "",
     ) -> Tensor:
+        """One column, checked. `axes` names what `lead` is the shape of, if not envs and steps."""
         name, dtype, stored, shape, scalar = column
         tensor = as_tensor(name, value)
         if tensor.shape != lead + shape:
-            tensor = shaped(name, tensor, lead, None if scalar else shape)
+            tensor = shaped(name, tensor, lead, None if scalar else shape, axes)
         if tensor.dtype is not stored or dtype is not stored:
             tensor = cast(name, cast(name, tensor, dtype), stored)
         if tensor.device != device:

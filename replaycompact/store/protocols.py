@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from ..kernels.state import State, Write
+from ..kernels.state import Columns, State, Write
 from .layout import Layout
 
 if TYPE_CHECKING:
@@ -88,12 +88,13 @@ class Codec(Protocol):
     def decode(
         self,
         store: RowStore,
-        columns: Sequence[Tensor],
-        gather: Callable[[Sequence[Tensor]], None],
+        columns: Columns,
+        count: int,
+        gather: Callable[[Columns], None],
         *,
         often: bool,
     ) -> None:
-        """Fill served `columns`. `gather` fills the stored columns that it is given.
+        """Fill served `columns` of `count` rows. `gather` fills the stored ones it is given.
 
         Args:
             often: Whether batches of this size will recur, so that scratch is worth keeping.

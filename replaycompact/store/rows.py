@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, final
 
 import torch
@@ -14,7 +15,7 @@ from ..base import checks, devices, inputs
 from ..kernels import backend_name, load_backend, warm_up
 from ..kernels.journal import Journal
 from ..kernels.on_torch.compact import by_lane
-from ..kernels.on_torch.rows import random_word
+from ..kernels.on_torch.rows import put, random_word
 from ..kernels.state import (
     BETA,
     DRAWS,
@@ -24,6 +25,7 @@ from ..kernels.state import (
     OVERFLOWS,
     SALT,
     SEED,
+    Columns,
     State,
     Write,
 )
@@ -34,6 +36,8 @@ from .fill import Fill
 from .layout import Layout
 from .protocols import Allocator, Codec, Run
 from .steps import next_places, renumbered, run_as_write, split, stretch
+
+_GENERATIONS = itertools.count()
 
 
 class Summary(NamedTuple):
@@ -50,6 +54,11 @@ class RowStore:
     Args:
         rows_held: The most rows that a collector in front of the store holds back from a lane.
             They are given room in advance, since an episode's end releases them all at once.
+
+    Attributes:
+        generation: Changes when rows are evicted, moved, loaded or given other episode ends, so
+            that what is derived from them can be kept until then. A ring's overwriting is not that.
+        steps_written: No lane has ever taken more rows, unless a CUDA graph added them.
     """
 
     def __init__(
@@ -82,13 +91,13 @@ class RowStore:
         # A collector's finished rows, while the compaction that must come first is under way or
         # has raised. They are stored before the collector's next step.
         self.deferred: Write | None = None
-        self._warned_of_nan = False
+        self.steps_written, self._warned_of_nan = 0, False
         self._writing = False  # stays set if a write raises, since `fill` may then be wrong
 
         state = self._new_state(capacity)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        state.counters[SEED] = checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**63
+        state.counters[SEED] = _checked_seed(seed)
         state.counters[SALT] = random_word(state.counters[SEED], -1)
         state.params.copy_(torch.tensor(self.params[: BETA + 1], dtype=torch.float64, device="cpu"))
         self.beta = self.params.beta
@@ -125,6 +134,7 @@ class RowStore:
     def _adopt(self, state: State, most: int, *, exact: bool) -> None:
         """Use this memory, whose lanes have at most `most` rows. It is safe to repeat."""
         self.state, self._has_rows, self._captured = state, False, False
+        self.generation = next(_GENERATIONS)
         self.fill.restart(state.slots, most, exact=exact)
         # On a CPU the counters are free to read, so they are checked after each call.
         self._counters = state.counters.numpy().data if state.counters.is_cpu else None
@@ -176,6 +186,7 @@ class RowStore:
     def loaded(self, most: int = 0, *, exact: bool = True) -> None:
         """Catch up with a `state` that a checkpoint has filled. `most` and `exact` are `Fill`'s."""
         self._adopt(self.state, max(most, int(self.state.lengths.max())), exact=exact)
+        self.steps_written = int(self.state.counts.max())
         if self.deferred is not None:
             self.fill.forget()
         self.beta, self._warned_of_nan = float(self.state.params[BETA]), bool(self.nonfinite)
@@ -329,6 +340,7 @@ class RowStore:
         return self.fill.book(steps, masked, longest_after)
 
     def _store(self, write: Write) -> None:
+        self.steps_written += write.steps or 1
         self.kernels.write(self.state, write)
         self._has_rows |= write.order is None
         if write.errors is not None and self._counters is not None:
@@ -358,7 +370,7 @@ class RowStore:
         """
         state = new or self.state
         if new is None:
-            self._has_rows = False
+            self._has_rows, self.generation = False, next(_GENERATIONS)
             self.fill.doubt()
         by = 0 if state.ring else self._scores(state)
         recent = evict.slots_for(self.retention.recent, state.slots)
@@ -380,6 +392,7 @@ class RowStore:
                 by = self._scores(state) if keep and not state.ring else 0
                 recent = evict.slots_for(self.retention.recent, state.slots)
                 self._has_rows &= keep > 0
+                self.generation = next(_GENERATIONS)
                 evict.compact(self.kernels, state, by, keep, recent)
                 self.fill.cut_to(keep)
                 self.compactions += 1
@@ -457,7 +470,7 @@ class RowStore:
         assert self.layout is not None
         return self.layout
 
-    def sample(self, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: Any) -> None:
+    def sample(self, columns: Columns, weight: Tensor, key: Tensor, beta: Any) -> None:
         """Fill contiguous tensors on the store's device with a draw of `len(key)` rows."""
         beta = -1.0 if beta is None else checks.real("beta", beta, 0, 1) * self.params.weighted
         with self.lock:
@@ -470,7 +483,11 @@ class RowStore:
                 draw(state, columns, weight, key, beta)
             else:
                 self.codec.decode(
-                    self, columns, lambda out: draw(state, out, weight, key, beta), often=True
+                    self,
+                    columns,
+                    key.shape[0],
+                    lambda out: draw(state, out, weight, key, beta),
+                    often=True,
                 )
 
     def update(self, keys: Any, td_error: Any) -> None:
@@ -495,8 +512,11 @@ class RowStore:
 
     def reseed(self, seed: int | Tensor) -> None:
         """Start the draws afresh. Each row keeps its `Rows.random`."""
-        self.state.counters[SEED] = seed
-        self.state.counters[DRAWS] = 0
+        if not isinstance(seed, Tensor):
+            seed = _checked_seed(seed)
+        with self.lock:
+            counters = self.state.counters
+            self.journal.finish(lambda: counters.__setitem__(SEED, seed), counters[DRAWS].zero_)
 
     def _check_counters(self) -> None:
         """Report what the kernels could only count. On a GPU, this waits."""
@@ -530,47 +550,61 @@ class RowStore:
         """The position of each key's row, or -1 where it is gone. Hold the lock."""
         if self.journal.owed:
             self.journal.resume()
-        return self.kernels.find(self.state, keys) if len(keys) else keys
+        if self._on_gpu:
+            self._capturing()
+        return self.kernels.find(self.state, keys) if keys.shape[0] else keys
 
     def errors(self, keys: Any) -> Tensor:
         """Each row's |TD error|, and NaN where the row is gone."""
-        keys = inputs.keys_of(keys, self.device)
+        keys = inputs.shaped_keys(keys, self.device)
+        keys = keys.view(-1) if keys.shape[1:] in ((), (1,)) else keys
         with self.lock:
-            positions = self.find(keys)
+            positions = self.find(keys.view(-1)).view(keys.shape)
             errors = (self.state.errors[positions] & MAGNITUDE).view(torch.float32)
         return errors.masked_fill_(positions < 0, torch.nan)
 
-    def get(self, keys: Tensor) -> tuple[Layout, list[Tensor], Tensor]:
-        """The layout, copies of the rows that are still stored, and those rows' keys."""
-        with self.lock:
-            layout, positions = self.layout, self.find(keys)
-            assert layout is not None
-            keys, positions = keys[positions >= 0], positions[positions >= 0]
+    def get(self, keys: Tensor, columns: Columns, weight: Tensor, key: Tensor) -> None:
+        """Fill the tensors as `Backend.gather` does, for flat `keys`. Hold the lock."""
+        if not (count := keys.shape[0]):
+            return
+        positions, state, gather = self.find(keys), self.state, self.kernels.gather
+        if self.codec is None:
+            return gather(state, positions, columns, weight, key)
+        self.codec.decode(
+            self,
+            columns,
+            count,
+            lambda out: gather(state, positions, out, weight, key),
+            often=False,
+        )
 
-            def gather(stored: Sequence[Tensor]) -> None:
-                for column, (offset, size) in zip(stored, layout.places, strict=True):
-                    source = self.packed_rows[:, offset : offset + size]
-                    out = column.view(-1).view(torch.uint8).view(-1, size)
-                    torch.index_select(source, 0, positions, out=out)
+    def put(self, keys: Tensor, columns: Columns, *, flags: bool = False) -> None:
+        """Overwrite stored columns of the rows of flat `keys`. Hold the lock.
 
-            columns = [column.empty(len(keys), self.device) for column in layout.served.columns]
-            if self.codec and len(keys):
-                self.codec.decode(self, columns, gather, often=False)
-            elif len(keys):
-                gather(columns)
-        return layout, columns, keys
+        Args:
+            flags: Whether this may move the ends of episodes, and so begins a new `generation`.
+        """
+        if keys.shape[0]:
+            positions = self.find(keys)
+            if flags:
+                self.generation = next(_GENERATIONS)
+            put(self.state, keys, positions, columns)
 
-    def read(self, size: int | None) -> Iterator[tuple[Layout, list[Tensor], Tensor]]:
-        """`get` for the rows stored now, by env and oldest first, `size` at a time."""
+    def stored_keys(self) -> Tensor:
+        """By env, and oldest first. On a GPU, this waits."""
         with self.lock:
             if self.journal.owed:
                 self.journal.resume()
             keys = self.by_lane(self.state.keys).sort().values
-        keys = keys[keys >= 0]
-        for part in keys.split(size or len(keys)) if len(keys) else ():
-            layout, columns, left = self.get(part)
-            if len(left):
-                yield layout, columns, left
+        return keys[keys >= 0]
+
+    def newest_keys(self) -> Tensor:
+        """The key of each lane's last row, stored or not, or -1 if it has had none."""
+        with self.lock:
+            if self.journal.owed:
+                self.journal.resume()
+            lanes = torch.arange(-self.envs, 0, device=self.device)
+            return lanes.add_(self.state.counts, alpha=self.envs).clamp_(min=-1)
 
     @property
     def packed_rows(self) -> Tensor:
@@ -609,3 +643,7 @@ class RowStore:
     @property
     def nbytes(self) -> int:
         return self.state.nbytes + (self.codec.nbytes if self.codec else 0)
+
+
+def _checked_seed(seed: int) -> int:
+    return checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**63

@@ -23,7 +23,10 @@ def write(store, steps):
             store.define(Layout({name: Field.like(name, v, 1) for name, v in values.items()}))
         errors = torch.tensor([step % 3, step % 4], dtype=torch.float32, device=store.device)
         store.write(Write(store.layout.sources(values, (2,), store.device), None, errors))
-    return [(columns, key, store.errors(key)) for _, columns, key in store.read(None)]
+    keys = store.stored_keys()
+    columns, weight = store.layout.empty(len(keys), store.device), keys.float()
+    store.get(keys, columns, weight, torch.empty_like(keys))
+    return [(columns, keys, store.errors(keys))]
 
 
 def test_a_store_resumes_from_a_file_and_from_a_state_dict(fast_backend, tmp_path):

@@ -75,7 +75,7 @@ def use_store(envs, capacity, batch, steps, masked=False, **options):
     else:
         keys = buffer.sample(batch).key.zero_()
         buffer.update_priorities(keys, torch.zeros(batch))
-        buffer._store.kernels.find(buffer._store.state, keys)
+        buffer.get(keys)
     buffer.compact(envs * (steps - 1))
 
 

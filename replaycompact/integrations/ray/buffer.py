@@ -229,8 +229,10 @@ class ShardedReplayBuffer:
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """As `ReplayBuffer.update_priorities`. They are sent with the next draw, if not sooner."""
-        keys = inputs.keys_of(keys, devices.CPU).numpy()
-        errors = inputs.errors_of(td_error, len(keys), devices.CPU).numpy()
+        given, measured, _ = inputs.updates_of(keys, td_error, devices.CPU)
+        keys, errors = given.numpy(), measured.numpy()
+        if not (named := keys != -1).all():
+            keys, errors = keys[named], errors[named]
         finite = np.isfinite(errors)
         with self._turn(writes=True):
             if not finite.all():

@@ -1,5 +1,6 @@
 """The little that must outlive any shard and any handle, kept in Ray's own key-value store."""
 
+# ruff: noqa: SLF001, since every function of Ray's key-value store has a private name
 from __future__ import annotations
 
 import pickle

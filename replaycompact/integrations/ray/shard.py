@@ -36,11 +36,11 @@ class Keys:
         return (inner + (self._serials - self._starts)[run]) * self._count + self._shard
 
     def in_store(self, public: np.ndarray) -> np.ndarray:
-        """The store's keys, with -1 for rows that a restart lost."""
+        """The store's keys. A row that a restart lost gets -2, since updates to -1 go uncounted."""
         serial = public // self._count
         run = self._serials.searchsorted(serial, "right") - 1
         inner = serial - (self._serials - self._starts)[run]
-        return np.where((run >= 0) & (inner < self._stops[run]), inner, -1)
+        return np.where((run >= 0) & (inner < self._stops[run]), inner, -2)
 
     def since(self, serial: int, added: int) -> int:
         """How many of the store's `added` rows have this serial or a later one."""

@@ -1,5 +1,6 @@
 """Fitting a TorchRL buffer to our storage, and refusing those that compaction would corrupt."""
 
+# ruff: noqa: SLF001, since TorchRL keeps a buffer's parts and options under private names
 from __future__ import annotations
 
 from typing import Any

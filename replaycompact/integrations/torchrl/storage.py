@@ -126,7 +126,7 @@ class CompactingStorage(Storage):
             lead = rows.batch_size
             if len(lead) > index.ndim:
                 index = index[(...,) + (None,) * (len(lead) - index.ndim)].expand(lead)
-            rows._tensordict["index"] = index
+            rows._tensordict["index"] = index  # noqa: SLF001, to skip the checks of `set`
         return rows
 
     def contains(self, item: Any) -> Any:

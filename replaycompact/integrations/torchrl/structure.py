@@ -136,7 +136,7 @@ class Structure:
         if kind == "namedtuple":
             return _namedtuple(detail, keys)(**entries)
         # The columns are known to agree, and TensorDict's checks would cost more than the draw.
-        unchecked = TensorDict._new_unsafe
+        unchecked = TensorDict._new_unsafe  # noqa: SLF001
         rows = unchecked(entries, batch_size=lead + shape, device=device, nested=False)
         if kind == "tensorclass":
             return _tensorclass(detail).from_tensordict(rows)
@@ -155,10 +155,10 @@ class Structure:
 def _branch(name: str, value: Any, axes: int) -> tuple[str, Any, tuple[int, ...], str] | None:
     """A container's kind, entries, further batch axes and class."""
     if type(value) is TensorDict:
-        entries = value._tensordict
+        entries = value._tensordict  # noqa: SLF001
         return "tensordict", entries, tuple(value.batch_size[axes:]), _names(value, axes)
     if is_tensorclass(value):
-        entries = _entries(name, value._tensordict)
+        entries = _entries(name, value._tensordict)  # noqa: SLF001
         return "tensorclass", entries, tuple(value.batch_size[axes:]), _registered(type(value))
     if isinstance(value, TensorDictBase):
         entries = _entries(name, value)

@@ -171,11 +171,12 @@ class Table:
 
     def keys(self, index: Tensor) -> Tensor:
         """The keys for indices or slots. Where there is no such row, the key matches none."""
-        if index.is_cpu and index.numel() and index.numpy().min() >= FIRST_INDEX:
+        if index.is_cpu and index.numel() and index.numpy().min() >= self.base:
             return index - self.base
         state = self.store.state
         slots = index.where(index >= 0, state.capacity).clamp(max=state.capacity)
-        return torch.where(index >= FIRST_INDEX, index - self.base, state.keys[slots])
+        keys = torch.where(index >= FIRST_INDEX, index - self.base, state.keys[slots])
+        return keys.masked_fill_(keys == -1, -2)  # an update to -1 would go uncounted
 
     def find(self, index: Tensor) -> Tensor:
         """The slots for indices or slots, with -1 where there is no such row."""

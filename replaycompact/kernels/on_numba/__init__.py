@@ -7,7 +7,7 @@ Most get their arguments as a *job*: a list of integers, which the kernel reads 
 from .bundles import warm_up
 from .move import move
 from .rank import rank, rebuild_index_and_tree
-from .sample import sample
+from .sample import gather, sample
 from .select import select
 from .tree import fans
 from .update import find, update
@@ -16,6 +16,7 @@ from .write import write
 __all__ = [
     "fans",
     "find",
+    "gather",
     "move",
     "rank",
     "rebuild_index_and_tree",

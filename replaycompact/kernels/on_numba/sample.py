@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from struct import Struct
 
 import numpy as np
 from torch import Tensor
 
-from ..state import BETA, DRAWS, GOLDEN, MARGIN, MIX_A, MIX_B, SEED, SHUFFLE_ROUNDS, State
+from ..state import BETA, DRAWS, GOLDEN, MARGIN, MIX_A, MIX_B, SEED, SHUFFLE_ROUNDS, Columns, State
 from .bundles import ROWS
 from .header import Store, header, unpack
 from .machine import (
@@ -24,7 +23,7 @@ from .machine import (
 )
 from .maths import power, sum_of_16, sums_of_fours
 from .threads import is_last, parallel
-from .translate import helper
+from .translate import helper, subroutine
 from .tree import FAN, low_of
 
 
@@ -56,16 +55,21 @@ def shuffled(stream: np.uint64, size: int, start: int, count: int, out: Pointer)
 
 
 _BLOCK = 128
-_AS_BYTES, _AS_INT, _data_ptr = Struct("d").pack, Struct("q").unpack, Tensor.data_ptr
+_AS_BYTES, _AS_INT = Struct("d").pack, Struct("q").unpack
 
 
-def sample(
-    state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
-) -> None:
+def sample(state: State, columns: Columns, weight: Tensor, key: Tensor, beta: float) -> None:
     size, exponent = key.shape[0], -1 if beta < 0 else _AS_INT(_AS_BYTES(beta))[0]
     job = [header(state), size, weight.data_ptr(), key.data_ptr(), exponent, size]
-    job += map(_data_ptr, columns)
+    job += [0 if column is None else column.data_ptr() for column in columns]
     _draw(size, size * (state.row_bytes + 512), job)
+
+
+def gather(state: State, positions: Tensor, columns: Columns, weight: Tensor, key: Tensor) -> None:
+    job = [header(state), positions.data_ptr(), weight.data_ptr(), key.data_ptr()]
+    job += [0 if column is None else column.data_ptr() for column in columns]
+    work = sum([column.nbytes for column in columns if column is not None])
+    _gather(size := positions.shape[0], work + 128 * size, job)
 
 
 @helper
@@ -94,11 +98,10 @@ def _descend(m: Pointer, target: float) -> tuple[int, float]:
 def _draw(first: int, last: int, job: int) -> None:
     """Fill these rows of the batch, with their masses where the weights will be."""
     h, size, weights, keys, beta_bits = words(job, 5)
-    s, outs = unpack(h), at(job + 8 * 6, np.int64)
+    s = unpack(h)
     nodes, targets = on_stack(_BLOCK, np.int32), on_stack(_BLOCK, np.float64)
     stream = random_word(s.counters[SEED], s.counters[DRAWS])
     total = sum_of_16(at(s.sums + 8 * s.levels[s.depth - 1], np.float64))
-    ahead = max(1, min(4096 // s.row_bytes, 16))
     for start in range(first, last, _BLOCK):
         count = min(_BLOCK, last - start)
         shuffled(stream, size, start, count, nodes)
@@ -126,18 +129,45 @@ def _draw(first: int, last: int, job: int) -> None:
                 s.drawn[start + i] = position
             prefetch(s.keys + 8 * position)
             prefetch(s.rows + position * s.row_bytes)
-        for i in range(-ahead, count):
-            if i + ahead < count:
-                prefetch_bytes(s.rows + nodes[i + ahead] * s.row_bytes, s.row_bytes)
-            if i < 0:
-                continue
-            at(keys, np.int64)[start + i] = at(s.keys, np.int64)[nodes[i]]
-            row = s.rows + nodes[i] * s.row_bytes
-            for column in range(s.width):
-                width = s.columns[2 * column + 1]
-                copy_bytes(outs[column] + (start + i) * width, row + s.columns[2 * column], width)
+        _copy_out(h, nodes, start, count, keys, job + 8 * 6)
     if is_last(job + 8 * 5, last - first):
         _weigh(s, weights, size, s.params[BETA] if beta_bits == -1 else as_float(beta_bits))
+
+
+@parallel(ROWS)
+def _gather(first: int, last: int, job: int) -> None:
+    h, positions, weights, keys = words(job, 4)
+    spare, block = unpack(h).capacity, on_stack(_BLOCK, np.int32)
+    for start in range(first, last, _BLOCK):
+        count = min(_BLOCK, last - start)
+        for i in range(count):
+            position = at(positions, np.int64)[start + i]
+            block[i] = spare if position < 0 else position
+            at(weights, np.float32)[start + i] = position >= 0
+        _copy_out(h, block, start, count, keys, job + 8 * 4)
+
+
+@subroutine
+def _copy_out(h: int, positions: Pointer, start: int, count: int, keys: int, outs: int) -> None:
+    """Fill a batch from its row `start` on. A column whose address in `outs` is 0 is left out."""
+    s, addresses = unpack(h), at(outs, np.int64)
+    low, high = s.row_bytes, 0  # the part of a row that is wanted
+    for column in range(s.width):
+        if addresses[column]:
+            offset = s.columns[2 * column]
+            low, high = min(low, offset), max(high, offset + s.columns[2 * column + 1])
+    ahead = max(1, min(4096 // max(high - low, 1), 16))
+    for i in range(-ahead, count):
+        if i + ahead < count:
+            prefetch_bytes(s.rows + positions[i + ahead] * s.row_bytes + low, high - low)
+        if i < 0:
+            continue
+        at(keys, np.int64)[start + i] = at(s.keys, np.int64)[positions[i]]
+        row = s.rows + positions[i] * s.row_bytes
+        for column in range(s.width):
+            if addresses[column] != 0:
+                out, width = addresses[column], s.columns[2 * column + 1]
+                copy_bytes(out + (start + i) * width, row + s.columns[2 * column], width)
 
 
 @helper

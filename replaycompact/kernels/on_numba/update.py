@@ -149,11 +149,11 @@ def _look_up(first: int, last: int, job: int) -> None:
         for i in range(first, last):
             at(masses, np.float32)[i] = mass_of(params, at(errors, np.int32)[i])
         if is_last(job + 8 * 5, last - first):
-            _apply(h, positions, errors, masses, size)
+            _apply(h, keys, positions, errors, masses, size)
 
 
 @helper
-def _apply(h: int, found: int, given: int, masses: int, size: int) -> None:
+def _apply(h: int, keys: int, found: int, given: int, masses: int, size: int) -> None:
     s, positions = unpack(h), at(found, np.int64)
     new, errors = at(given, np.int32), at(s.errors, np.int32)
     queued = 0
@@ -161,6 +161,8 @@ def _apply(h: int, found: int, given: int, masses: int, size: int) -> None:
         ahead = positions[min(i + 16, size - 1)]
         prefetch(s.errors + 4 * ahead)
         prefetch(s.masses + 4 * ahead)
+        if at(keys, np.int64)[i] == EMPTY:
+            continue
         if new[i] & MAGNITUDE >= INFINITY:
             s.counters[NONFINITE] += 1
             positions[i] = -1

@@ -1,11 +1,12 @@
 """The plain statement of each kernel, in torch. It allocates freely but never waits for a GPU."""
 
 from .compact import move, rank, rebuild_index_and_tree, select
-from .rows import fans, find, sample, update, write
+from .rows import fans, find, gather, sample, update, write
 
 __all__ = [
     "fans",
     "find",
+    "gather",
     "move",
     "rank",
     "rebuild_index_and_tree",

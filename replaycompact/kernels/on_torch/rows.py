@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor
@@ -30,9 +30,12 @@ from ..state import (
     SHUFFLE_ROUNDS,
     TINY,
     UNMEASURED,
+    Columns,
     State,
     Write,
 )
+
+_UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fans(leaves: int) -> tuple[int, ...]:
@@ -152,19 +155,56 @@ def shuffled(stream: Tensor, size: int) -> Tensor:
     return x
 
 
-def sample(
-    state: State, columns: Sequence[Tensor], weight: Tensor, key: Tensor, beta: float
-) -> None:
+def sample(state: State, columns: Columns, weight: Tensor, key: Tensor, beta: float) -> None:
     size = len(key)
     position = _draw(state, size)
-    rows = state.rows.view(-1, state.row_bytes)[position]
-    for column, (offset, width) in zip(columns, state.columns, strict=True):
-        as_bytes(column, size).copy_(rows[:, offset : offset + width])
+    _copy_out(state, position, columns)
     key.copy_(state.keys[position])
     mass = state.masses[position].double()
     low = state.lows[state.levels[-1] :].amin() if state.by_buffer else mass.amin()
     weight.copy_((low / mass).clamp(max=1) ** (state.params[BETA] if beta < 0 else beta))
     state.counters[DRAWS] += 1
+
+
+def gather(state: State, positions: Tensor, columns: Columns, weight: Tensor, key: Tensor) -> None:
+    _copy_out(state, positions, columns)
+    for column in columns:
+        if column is not None:
+            as_bytes(column, len(positions)).mul_(positions[:, None] >= 0)
+    key.view(-1).copy_(state.keys[positions])
+    weight.view(-1).copy_(positions >= 0)
+
+
+def _copy_out(state: State, positions: Tensor, columns: Columns) -> None:
+    rows = state.rows.view(-1, state.row_bytes)
+    for column, (offset, width) in zip(columns, state.columns, strict=True):
+        if column is not None:
+            as_bytes(column, len(positions)).copy_(rows[:, offset : offset + width][positions])
+
+
+def put(state: State, keys: Tensor, positions: Tensor, columns: Columns) -> None:
+    """Overwrite columns of the rows at `positions`, and count those that are gone.
+
+    Every back end uses this one.
+    """
+    # A repeated row is given the last of its values each time, so the order of writes is moot.
+    ordered, order = positions.sort(stable=True)
+    last = order[torch.searchsorted(ordered, positions, right=True) - 1]
+    rows, changes = state.rows.view(-1, state.row_bytes), []
+    for column, (offset, width) in zip(columns, state.columns, strict=True):
+        if column is not None:
+            unit = _UNITS[math.gcd(8, offset, width, state.row_bytes)]
+            target = rows[:, offset : offset + width].view(unit)
+            changes.append((target, as_bytes(column, len(keys))[last].view(unit)))
+    dropped = state.counters[DROPPED] + ((positions < 0) & (keys != EMPTY)).sum()
+
+    def store() -> None:
+        for target, values in changes:
+            target[positions] = values
+        rows[-1].zero_()  # where the rows that are gone were written
+        state.counters[DROPPED].copy_(dropped)
+
+    state.journal.finish(store)
 
 
 def _draw(state: State, size: int) -> Tensor:
@@ -217,8 +257,8 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
     position = find(state, keys)
     bits = errors.view(torch.int32) & MAGNITUDE
     finite = bits < INFINITY
-    state.counters[NONFINITE] += (~finite).sum()
-    state.counters[DROPPED] += (finite & (position < 0)).sum()
+    state.counters[NONFINITE] += (~finite & (keys != EMPTY)).sum()
+    state.counters[DROPPED] += (finite & (position < 0) & (keys != EMPTY)).sum()
     lands = finite & (position >= 0)
     position = torch.where(lands, position, state.capacity)
     bits = torch.where(lands, bits, EMPTY)

@@ -10,7 +10,7 @@
 
 from .move import move
 from .rank import rank, rebuild_index_and_tree
-from .sample import sample
+from .sample import gather, sample
 from .select import select
 from .tree import fans
 from .update import find, update
@@ -20,6 +20,7 @@ from .write import write
 __all__ = [
     "fans",
     "find",
+    "gather",
     "move",
     "rank",
     "rebuild_index_and_tree",

@@ -90,5 +90,5 @@ def _update(
     tl.atomic_max(masses + position, negated, lands, sem="relaxed")
     tl.atomic_max(s.new_errors + position, bits, lands, sem="relaxed")
     enqueue(s, position, lands, FANS)
-    count(s.counters + NONFINITE, live & ~finite)
-    count(s.counters + DROPPED, live & finite & ~lands)
+    count(s.counters + NONFINITE, (key != -1) & ~finite)
+    count(s.counters + DROPPED, (key != -1) & finite & ~lands)

@@ -16,7 +16,7 @@ from ..state import BY_ERROR, BY_RANDOM, State
 from . import launch
 from .move import move
 from .rank import rank, rebuild_index_and_tree
-from .sample import sample
+from .sample import gather, sample
 from .select import select
 from .update import find, update
 
@@ -40,6 +40,7 @@ def rehearse(real: State, row: Row) -> None:
     find(state, _empty(1, torch.int64))
     columns = [_empty(width, torch.uint8) for _, width in state.columns]
     sample(state, columns, _empty(1, torch.float32), _empty(1, torch.int64), -1.0)
+    gather(state, _empty(1, torch.int64), columns, _empty(1, torch.float32), _empty(1, torch.int64))
     if not state.ring and state.slots > 1:
         _evict(state)
     rebuild_index_and_tree(state)
