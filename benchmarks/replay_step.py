@@ -16,7 +16,7 @@ from .workloads.peers import ALPHA, BETA, EPS, PRIORITIZED, SB3, Peer, PlainTorc
 from .workloads.steps import Workload
 
 # Envs, batch, and the speed-up due over the fastest prioritized peer on a CPU.
-_SIZES = [(1, 256, 3.0), (32, 256, 3.0), (4096, 8192, 2.5)]
+_SIZES = [(1, 32, 3.0), (32, 32, 3.0), (1, 256, 3.0), (32, 256, 4.0), (4096, 8192, 2.5)]
 _SMALL_SIZES = [(1, 16, 3.0), (64, 32, 3.0)]
 
 
@@ -67,6 +67,9 @@ def run(report: Report) -> None:
     for state, action in [(64, 16), (17, 6)]:
         for envs, batch, due in sizes:
             compare(report, Workload(rows, envs, batch, state, action, report.device), due)
+    if not report.small:
+        # Where the notebook's sweeps come closest to SB3: short lanes, which compact often.
+        compare(report, Workload(250_000, 4096, 256, 64, 16, report.device), None)
 
 
 def peers_of(report: Report, work: Workload, kinds: Iterable[type[Peer]]) -> dict[str, Peer]:
@@ -97,9 +100,9 @@ def step_times(
     return times, whole
 
 
-def compare(report: Report, work: Workload, due: float) -> None:
+def compare(report: Report, work: Workload, due: float | None) -> None:
     case = f"{work.envs} envs, batch {work.batch}, state {work.state}, action {work.action}"
-    rounds, calls = (2, 5) if report.small else (7, 400 if work.batch < 1000 else 20)
+    rounds, calls = (2, 5) if report.small else (7, 400 if work.envs < 1000 else 20)
     if report.on_gpu:
         report.skip("the other libraries", "they are compared on the CPU")
         rounds, calls = 2 * rounds + 1, max(calls, 5 if report.small else 200)
@@ -115,7 +118,7 @@ def compare(report: Report, work: Workload, due: float) -> None:
     speedups = {name: timing.median / times["ours"].median for name, timing in times.items()}
     if prioritized := [speedups[kind.__name__] for kind in PRIORITIZED if kind.__name__ in peers]:
         label = "speed-up over the fastest prioritized peer"
-        report.figure(case, label, min(prioritized), "x", at_least(due))
+        report.figure(case, label, min(prioritized), "x", at_least(due) if due else None)
     if "SB3" in speedups:
         report.figure(case, "speed-up over SB3, uniform", speedups["SB3"], "x", at_least(1))
     if "PlainTorch" in speedups:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import replaycompact as rc
 from replaycompact.base import devices
+from replaycompact.store import RowStore
 from tests.conftest import BACKENDS, triton_or_skip
 from tests.core.test_compiled import assert_same, slow
 
@@ -58,6 +59,7 @@ def captured(backend):
     graph = Recording()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(devices, "capturing", lambda device: True)
+        patch.setattr(RowStore, "_on_gpu", property(lambda _: True), raising=False)
         if backend.name == "torch":
             with Recorder(graph):
                 yield graph

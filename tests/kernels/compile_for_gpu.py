@@ -71,7 +71,8 @@ def use_store(envs, capacity, batch, steps, masked=False, **options):
         buffer.add(*[field[:, step] for field in fields], **given)
     if masked:
         buffer.extend(*fields, td_error=number, mask=flag)
-        buffer.end_episodes()
+        if buffer.n_step > 1:
+            buffer.end_episodes()
     else:
         keys = buffer.sample(batch).key.zero_()
         buffer.update_priorities(keys, torch.zeros(batch))

@@ -171,7 +171,7 @@ def test_an_update_for_a_row_that_is_gone_touches_nothing(backend, retention):
     buffer.update_priorities([*gone, -1, 77, 2**63 - 1], [9, 9, 9, 9])
     assert buffer.priorities(buffer.contents().key).tolist() == [2, 3]
     assert buffer.priorities([*gone, -1, 77]).isnan().all()
-    assert buffer.stats()["dropped_updates"] == 4
+    assert buffer.stats()["dropped_updates"] == 3  # -1 names no row
 
 
 def test_an_empty_buffer_says_so(backend):

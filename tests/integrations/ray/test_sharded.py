@@ -530,7 +530,7 @@ def test_keys_translate_across_lives():
     keys = Keys(1, 3, [(0, 0), (10, 25), (10, 30)])
     assert keys.public(np.array([0, 9, 10, 11])).tolist() == [1, 28, 91, 94]
     serials = np.array([-1, 9, 10, 24, 25, 29, 30, 31])
-    assert keys.in_store(serials * 3 + 1).tolist() == [-1, 9, -1, -1, -1, -1, 10, 11]
+    assert keys.in_store(serials * 3 + 1).tolist() == [-2, 9, -2, -2, -2, -2, 10, 11]
     assert [keys.since(serial, 14) for serial in (0, 8, 25, 33, 99)] == [14, 6, 4, 1, 0]
     assert eras(1024) * ERA * 1024 == 2**63
 

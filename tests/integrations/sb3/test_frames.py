@@ -64,7 +64,8 @@ def test_a_second_learn_under_the_flag_makes_no_step_terminal():
     model = agent(True).learn(8)
     with pytest.warns(UserWarning, match="last trajectory in the replay buffer"):
         model.learn(8)
-    assert (len(model.replay_buffer.store), model.replay_buffer.dones.sum()) == (16, 0)
+    rows = model.replay_buffer.store.contents()
+    assert (len(rows), rows.terminated.sum(), rows.truncated.sum()) == (16, 0, 2)
     with pytest.raises(ValueError, match="read-only"):
         model.replay_buffer.dones[0] = True
 
