@@ -74,7 +74,7 @@ class Alone:
         self.reset(seed)
 
     def reset(self, seed=None):
-        if self.n == 1 and self.rows and not self.over:
+        if self.n == 1 and self.rows and not self.rows[-1][4]:
             self.rows[-1] = (*self.rows[-1][:5], True, self.rows[-1][6])
         self.close(False, True)
         self.obs, self.over = self.env.reset(seed=seed)[0], False
