@@ -12,6 +12,10 @@ from .frames.options import SharedFrames
 from .kernels.workspace import Workspace
 from .priority import LossAdjusted, Proportional, Uniform
 from .retention import KeepNewest, KeepRandom, KeepTop, Retention, Rows
+from .samplers.hindsight import Hindsight
+from .samplers.mix import Mix
+from .samplers.returns import Returns
+from .samplers.slices import Slices
 from .sequences.buffer import SequenceBuffer
 from .sequences.windows import SequenceBatch
 from .simulation.history import DelayBuffer, HistoryBuffer
@@ -20,20 +24,24 @@ __all__ = [
     "BackgroundWriter",
     "Batch",
     "DelayBuffer",
+    "Hindsight",
     "HistoryBuffer",
     "InplacePERCompactor",
     "KeepNewest",
     "KeepRandom",
     "KeepTop",
     "LossAdjusted",
+    "Mix",
     "Prefetcher",
     "Proportional",
     "ReplayBuffer",
     "Retention",
+    "Returns",
     "Rows",
     "SequenceBatch",
     "SequenceBuffer",
     "SharedFrames",
+    "Slices",
     "Uniform",
     "Workspace",
     "cat",

@@ -8,10 +8,12 @@ import sys
 from .frames import on_numba as frames
 from .kernels.on_numba import bundles, cache, native
 from .nstep import on_numba as nstep
+from .samplers import on_numba as samplers
 from .sequences import on_numba as sequences
 from .simulation import on_numba as simulation
 
-ALL = bundles.ROWS, bundles.COMPACTION, *[m.BUNDLE for m in (nstep, frames, sequences, simulation)]
+_FEATURES = nstep, frames, sequences, simulation, samplers
+ALL = bundles.ROWS, bundles.COMPACTION, *[feature.BUNDLE for feature in _FEATURES]
 
 
 def main() -> None:

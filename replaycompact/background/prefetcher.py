@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..core import serving
 from ..core.buffer import intake_of
+from ..samplers.mix import buffers_of, check_source, require_rows
 from .transfer import Streams, Transfer
 from .worker import Worker
 
@@ -24,12 +26,12 @@ class Prefetcher:
     `with` block, or `close` it.
 
     Args:
+        buffer: A buffer, or any sampler.
         depth: The batches drawn ahead, and so the most updates by which a batch's draw is stale.
     """
 
-    def __init__(self, buffer: ReplayBuffer, batch_size: int, *, depth: int = 2) -> None:
-        if not isinstance(buffer, ReplayBuffer):
-            raise TypeError(f"buffer is {buffer!r}. Pass an rc.ReplayBuffer.")
+    def __init__(self, buffer: Any, batch_size: int, *, depth: int = 2) -> None:
+        check_source("buffer", buffer)
         size = checks.integer("batch_size", batch_size, 1, 2**30)
         depth = checks.integer("depth", depth, 1, 2**20)
         self._draws = _Draws(buffer, size)
@@ -45,7 +47,7 @@ class Prefetcher:
             worker.check()
             if not worker.sent:
                 # Refuse an empty buffer here, since an error on the thread would end it.
-                intake_of(draws.buffer).store.require_rows()
+                require_rows(draws.source)
             while worker.sent < self._taken + worker.depth:
                 worker.submit(partial(draws.draw, worker.sent))
             worker.wait(self._taken + 1)
@@ -80,21 +82,29 @@ class Prefetcher:
 class _Draws:
     """The thread's side. It holds no `Prefetcher`, so that a forgotten one can be collected."""
 
-    def __init__(self, buffer: ReplayBuffer, size: int) -> None:
-        self.buffer, self._size = buffer, size
-        self._streams = Streams(buffer.device, buffer.sample_device)
+    def __init__(self, source: Any, size: int) -> None:
+        self.source, self._size = source, size
+        used = [d for buffer in buffers_of(source) for d in (buffer.device, buffer.sample_device)]
+        if not used and torch.cuda.is_initialized():  # a sampler of the user's own
+            used = [torch.device("cuda", torch.cuda.current_device())]
+        self._devices, self._streams = list(dict.fromkeys(used)), Streams(*used)
         self.transfers: dict[torch.device, Transfer] = {}
         self.ready: dict[int, Batch] = {}
 
     def draw(self, number: int) -> None:
-        buffer, served = self.buffer, self.buffer.sample_device
-        with self._streams.home(buffer.device):
-            direct = served == buffer.device
-            self.ready[number] = buffer.sample(self._size) if direct else self._carried(served)
+        source = self.source
+        if isinstance(source, ReplayBuffer) and (served := source.sample_device) != source.device:
+            with self._streams.home(source.device):
+                self.ready[number] = self._carried(served)
+            return
+        with ExitStack() as stack:
+            for device in self._devices:
+                stack.enter_context(self._streams.home(device))
+            self.ready[number] = source.sample(self._size)
 
     def _carried(self, served: torch.device) -> Batch:
         """A batch that is drawn into one block, and crosses to its device in one copy."""
-        store, size = intake_of(self.buffer).store, self._size
+        store, size = intake_of(self.source).store, self._size
         if served not in self.transfers:
             self.transfers[served] = Transfer(store.device, served, self._streams)
         transfer = self.transfers[served]

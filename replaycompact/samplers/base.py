@@ -1,0 +1,90 @@
+"""What the samplers that join a row to its neighbours have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from ..base import checks
+from ..batch import Batch
+from ..buffer import ReplayBuffer
+from ..core.buffer import intake_of
+from ..kernels import warm_up
+from ..retention import Retention, is_ring
+from ..store import RowStore
+from .stretches import PACKAGE, SamplerKernels, kernels_for
+
+
+class StretchSampler(ABC):
+    """It keeps nothing that a checkpoint would need, and its keys are its buffer's."""
+
+    def __init__(self, buffer: ReplayBuffer, run: int) -> None:
+        if not isinstance(buffer, ReplayBuffer):
+            raise TypeError(f"buffer is a {type(buffer).__name__}. Pass an rc.ReplayBuffer.")
+        self._buffer = buffer
+        self._require_runs(run)
+        self._attach()
+
+    def _attach(self) -> None:
+        self._store: RowStore = intake_of(self._buffer).store
+        self._kernels: SamplerKernels = kernels_for(self._store)
+        self._accepted: Retention | None = None
+        load_kernels(self._store)
+
+    @property
+    def buffer(self) -> ReplayBuffer:
+        return self._buffer
+
+    @abstractmethod
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch: ...
+
+    def update_priorities(self, keys: Any, td_error: Any) -> None:
+        self._buffer.update_priorities(keys, td_error)
+
+    def get(self, keys: Any, fields: Any = None) -> Batch:
+        """The rows as the buffer stores them."""
+        return self._buffer.get(keys, fields=fields)
+
+    def update(self, keys: Any, **values: Any) -> None:
+        self._buffer.update(keys, **values)
+
+    def _require_runs(self, run: int) -> None:
+        """Refuse a buffer that does not keep `run` consecutive single steps together."""
+        name, buffer = type(self).__name__, self._buffer
+        if buffer.n_step != 1:
+            raise ValueError(
+                f"buffer has n_step={buffer.n_step}, and {name} needs single steps. Make the "
+                "buffer with n_step=1. rc.Returns can then sum n-step returns as it draws."
+            )
+        policy = buffer.retention
+        kept = getattr(policy, "run", None) or 1
+        if not (is_ring(policy) or kept == "episode" or kept >= run):
+            raise ValueError(
+                f"buffer has retention={policy}, but {name} needs at least {run} consecutive rows "
+                "to be kept together, or else a row's neighbours would survive because of their "
+                f"own errors. Give the policy run='episode' or run={run} or more, or pass "
+                "rc.KeepNewest() or rc.KeepAll()."
+            )
+
+    def _size(self, batch_size: int, run: int) -> int:
+        """Check a call. Hold the lock, since `load_state_dict` can change the buffer's settings."""
+        size = checks.integer("batch_size", batch_size, 1, 2**30)
+        if self._store.retention is not self._accepted or self._buffer.n_step != 1:
+            self._require_runs(run)
+            self._accepted = self._store.retention
+        return size
+
+    _DERIVED: tuple[str, ...] = ("_store", "_kernels", "_accepted")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(self._DERIVED)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+
+def load_kernels(store: RowStore) -> None:
+    """Compile now, and not at the first draw. A GPU needs only kernels that the store has."""
+    if store.backend == "numba":
+        warm_up("numba", store.state, ((), 0), [PACKAGE])

@@ -1,0 +1,73 @@
+"""`Returns`: n-step returns that are summed at each draw, so that the horizon can change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base import checks
+from ..base.devices import moved
+from ..batch import Batch
+from ..buffer import ReplayBuffer
+from ..core.serving import Partial
+from ..core.transitions import TERMINATED
+from .base import StretchSampler
+
+
+class Returns(StretchSampler):
+    """Batches like those of `ReplayBuffer(n_step=, gamma=)`, from a buffer of single steps.
+
+    The horizon stops where the row's stretch does, and `discount` says so. `n_step` and `gamma`
+    can be assigned at any time, and the buffer's own `gamma` plays no part.
+    """
+
+    _DERIVED = (*StretchSampler._DERIVED, "_powers")  # noqa: SLF001
+
+    def __init__(self, buffer: ReplayBuffer, n_step: int, gamma: float) -> None:
+        self._n_step, self.gamma = checks.integer("n_step", n_step, 1), gamma
+        self._powers: tuple[tuple[int, float], Tensor] | None = None
+        super().__init__(buffer, self._n_step)
+
+    @property
+    def n_step(self) -> int:
+        return self._n_step
+
+    @n_step.setter
+    def n_step(self, value: int) -> None:
+        self._require_runs(n_step := checks.integer("n_step", value, 1))
+        self._n_step = n_step
+
+    @property
+    def gamma(self) -> float:
+        return self._gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._gamma = checks.real("gamma", value, 0, 1)
+
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        store = self._store
+        with store.lock:
+            size = self._size(batch_size, self._n_step)
+            layout = store.require_rows().served
+            rows: Partial[Batch] = Partial(layout, None, (size,), store.device)
+            columns: list[Any] = rows.columns
+            end = len(rows.columns) + TERMINATED
+            start = end - len(layout.fields["next_obs"].columns)
+            store.sample(
+                columns[:start] + [None] * (len(columns) - start), rows.weight, rows.key, beta
+            )
+            last = self._kernels.fold(store, rows.key, self._powers_of_gamma(), columns[end:])
+            only = [None] * start + columns[start:end] + [None] * -TERMINATED
+            store.get(last, only, torch.empty_like(rows.weight), torch.empty_like(last))
+        return rows.batch(Batch, self._buffer.sample_device)
+
+    def _powers_of_gamma(self) -> Tensor:
+        n, gamma = wanted = min(self._n_step, self._store.state.slots), self._gamma
+        if self._powers is None or self._powers[0] != wanted:
+            powers = [gamma**k for k in range(n + 1)]
+            on_host = torch.tensor(powers, dtype=torch.float64, device="cpu")
+            self._powers = wanted, moved(on_host, self._store.device)
+        return self._powers[1]

@@ -1,0 +1,65 @@
+"""`Slices`: consecutive steps from any offset, out of rows that are each stored once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..base import checks
+from ..batch import Batch
+from ..buffer import ReplayBuffer
+from ..core import serving, transitions
+from ..core.serving import Partial
+from .base import StretchSampler
+
+
+class Slices(StretchSampler):
+    """Batches whose every field is `[batch, length, ...]`: consecutive steps of one env.
+
+    A row is drawn by its mass, and then one of the whole slices that contain it, uniformly. Where
+    its stretch is shorter than `length`, the slice is all of the stretch, and then steps that are
+    not `valid`. Every valid step has the drawn row's weight.
+
+    Args:
+        across_episodes: Let a slice go on past an episode's end, though never past an evicted row.
+        pad: Start each slice at the drawn row, however few steps follow it.
+        fields: The fields to gather, as for `buffer.get`. The rest are None.
+    """
+
+    def __init__(
+        self,
+        buffer: ReplayBuffer,
+        length: int,
+        across_episodes: bool = False,
+        pad: bool = False,
+        fields: Iterable[str] | None = None,
+    ) -> None:
+        self._length = checks.integer("length", length, 1, 2**30)
+        for name, value in (("across_episodes", across_episodes), ("pad", pad)):
+            if value not in (False, True):
+                raise TypeError(f"{name} is {value!r}. Pass True or False.")
+        self._across_episodes, self._pad = bool(across_episodes), bool(pad)
+        self._fields = serving.chosen(transitions.UNKNOWN, fields)
+        super().__init__(buffer, self._length)
+        why = ", which is what one env's lane holds"
+        checks.integer("length", length, 1, buffer.capacity // buffer.num_envs, why)
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        store = self._store
+        with store.lock:
+            size = self._size(batch_size, self._length)
+            layout = store.require_rows().served
+            steps: Partial[Batch] = Partial(
+                layout, self._fields, (size, self._length), store.device
+            )
+            drawn: Partial[Batch] = Partial(layout, (), (size,), store.device)
+            store.sample(drawn.columns, drawn.weight, drawn.key, beta)
+            keys = self._kernels.slice_keys(
+                store, drawn.key, self._length, self._across_episodes, self._pad
+            )
+            store.get(keys.view(-1), steps.columns, steps.weight, steps.key)
+        steps.weight.mul_(drawn.weight[:, None])
+        return steps.batch(Batch, self._buffer.sample_device)

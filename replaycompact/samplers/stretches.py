@@ -1,0 +1,103 @@
+"""`Stretches`: the first and last row of the stretch around any row, however long it is."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from ..base import devices
+from ..base.devices import zeros
+from ..kernels import load_feature
+from ..store import RowStore
+
+PACKAGE = __name__.rpartition(".")[0]
+
+
+class SamplerKernels(Protocol):
+    """Hold the store's lock. Keys are contiguous `[batch]`, and were drawn under that same hold."""
+
+    def random_words(self, store: RowStore, count: int, series: int) -> Tensor:
+        """Random int64 that change with each draw from the store, and that no draw itself uses.
+
+        The other kernels use series 0.
+        """
+
+    def index_all(self, store: RowStore, index: Stretches) -> None:
+        """Index every row afresh."""
+
+    def index_new(self, store: RowStore, index: Stretches, steps: int) -> None:
+        """Index each lane's new rows, or at least the first `steps` of them."""
+
+    def goal_keys(self, store: RowStore, index: Stretches, keys: Tensor, strategy: str) -> Tensor:
+        """For each key, a random one from the part of its stretch that `strategy` names."""
+
+    def slice_keys(
+        self, store: RowStore, keys: Tensor, length: int, across_episodes: bool, pad: bool
+    ) -> Tensor:
+        """`[batch, length]`: a slice that holds each key, with -1 past the end of its stretch."""
+
+    def fold(
+        self, store: RowStore, keys: Tensor, powers: Tensor, scalars: Sequence[Tensor]
+    ) -> Tensor:
+        """Sum each key's return, and give the key of the last step in it.
+
+        Args:
+            powers: float64 gamma^k, for k from 0 to n.
+            scalars: Where to put terminated, truncated, reward and discount.
+        """
+
+
+def kernels_for(store: RowStore) -> SamplerKernels:
+    backend = "numba" if store.backend == "numba" else "torch"
+    return cast(SamplerKernels, load_feature(PACKAGE, backend))
+
+
+class Stretches:
+    """An index that is derived from a store's rows, and catches up with them when it is used.
+
+    Each lane numbers its stretches in order, modulo its slots, since no more can be stored. Rows
+    are named by their serials. A row's flags are read only when the next row is indexed, because
+    until then `end_episodes` may still change them.
+    """
+
+    def __init__(self, store: RowStore) -> None:
+        state, device = store.state, store.device
+        size = state.capacity + 1  # the spare entries take skipped writes
+        # For each position, its stretch's entry in the next two: `number * envs + env`.
+        self.entries = zeros(size, torch.int32, device)
+        self.firsts = zeros(size, torch.int64, device)  # a ring may have overwritten it since
+        self.lasts = zeros(size, torch.int64, device)
+        self.indexed = zeros(state.envs, torch.int64, device)  # each lane's first serial not seen
+        self.numbers = zeros(state.envs, torch.int64, device)  # of each lane's latest stretch
+        self.prepared: Any = None  # whatever the back end derives from the above
+
+        self._state = weakref.ref(state)
+        self._seen: tuple[int, int] | None = None  # the store's generation and steps
+        # Replays of a CUDA graph add rows that the host cannot count. The device reports them
+        # here, a little late, and from then on every row is indexed each time.
+        self._fell_behind: Tensor | None = None
+        self._counts_steps = True
+        if device.type == "cuda":
+            with torch.inference_mode(False):
+                self._fell_behind = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=True)
+
+    def belongs_to(self, store: RowStore) -> bool:
+        """False once the store has moved to new memory."""
+        return self._state() is store.state
+
+    def catch_up(self, store: RowStore, kernels: SamplerKernels) -> None:
+        seen, self._seen = self._seen, None  # so that an interrupt leads to a fresh start
+        generation, steps, behind = store.generation, store.steps_written, self._fell_behind
+        if behind is not None and (devices.capturing(store.device) or behind.item()):
+            self._counts_steps = False
+        if seen is None or seen[0] != generation or not self._counts_steps:
+            kernels.index_all(store, self)
+        elif steps != seen[1]:
+            kernels.index_new(store, self, steps - seen[1])
+        if behind is not None and self._counts_steps:
+            behind.copy_((self.indexed < store.state.counts).any(), non_blocking=True)
+        self._seen = generation, steps
