@@ -11,7 +11,7 @@ from .compaction.compactor import InplacePERCompactor
 from .frames.options import SharedFrames
 from .kernels.workspace import Workspace
 from .priority import LossAdjusted, Proportional, Uniform
-from .retention import KeepNewest, KeepRandom, KeepTop, Retention, Rows
+from .retention import KeepAll, KeepNewest, KeepRandom, KeepTop, Retention, Rows
 from .samplers.hindsight import Hindsight
 from .samplers.mix import Mix
 from .samplers.returns import Returns
@@ -27,6 +27,7 @@ __all__ = [
     "Hindsight",
     "HistoryBuffer",
     "InplacePERCompactor",
+    "KeepAll",
     "KeepNewest",
     "KeepRandom",
     "KeepTop",

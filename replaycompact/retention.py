@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch import Tensor
 from .base import checks
 from .kernels.on_torch.compact import ages, by_lane, row_random_bits
 from .kernels.state import MAGNITUDE, State
+
+Run = int | Literal["episode"] | None
 
 
 class Rows:
@@ -24,6 +26,11 @@ class Rows:
 
     def __init__(self, state: State, fields: Mapping[str, Any]) -> None:
         self._state, self._fields = state, fields
+
+    @cached_property
+    def key(self) -> Tensor:
+        """int64: the row's key, as in `batch.key`, and -1 in an empty slot."""
+        return by_lane(self._state, self._state.keys).clone()
 
     @cached_property
     def error(self) -> Tensor:
@@ -49,7 +56,7 @@ class Rows:
         if name.startswith("_"):
             raise AttributeError(name)
         if name not in self._fields:
-            known = ", ".join(["error", "measured", "age", "random", *self._fields])
+            known = ", ".join(["key", "error", "measured", "age", "random", *self._fields])
             raise AttributeError(f"rows has no {name!r}. It has {known}.")
         return self._fields[name]
 
@@ -60,45 +67,73 @@ class Retention(ABC):
     Args:
         fraction: The share of its slots that a lane is compacted to when one fills.
         recent: The share of the slots, at most `fraction`, that the newest rows always keep.
+        run: Keep or evict this many consecutive rows together, or each `"episode"`. A run ranks
+            by its best measured row, or by its best row if none is measured.
 
     They default to the class attributes of the same names.
     """
 
     fraction, recent = 0.75, 0.25
+    run: Run = None
 
-    def __init__(self, fraction: float | None = None, recent: float | None = None) -> None:
-        fraction = self.fraction if fraction is None else fraction
-        recent = self.recent if recent is None else recent
-        self.fraction = checks.real("fraction", fraction, 0, 1)
-        self.recent = checks.real("recent", recent, 0, 1)
-        if self.fraction == 1:
-            raise ValueError("fraction is 1, which would free no slot. Pass a smaller one.")
-        if self.recent > self.fraction:
-            raise ValueError(
-                f"recent is {recent}, but only fraction={fraction} of the slots are kept. "
-                f"Pass recent={fraction} or less."
-            )
+    def __init__(
+        self, fraction: float | None = None, recent: float | None = None, *, run: Run = None
+    ) -> None:
+        self.fraction, self.recent = _checked_shares(
+            self.fraction if fraction is None else fraction,
+            self.recent if recent is None else recent,
+        )
+        if run is not None:
+            self.run = _checked_run(run)
 
     @abstractmethod
     def score(self, rows: Rows) -> Tensor:
         """`[envs, slots]`, float or integer. High scores stay, the newer among equals; NaN goes."""
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(fraction={self.fraction}, recent={self.recent})"
+        options = ", ".join(f"{name}={value!r}" for name, value in options_of(self).items())
+        return f"{type(self).__name__}({options})"
 
 
-class KeepTop(Retention):
-    """Keep the largest |TD errors|. With `recent=0`, that is plain top-K."""
+class _Fading(Retention):
+    """A policy that takes `half_life`."""
+
+    half_life: float | None = None
+
+    def __init__(
+        self,
+        fraction: float | None = None,
+        recent: float | None = None,
+        *,
+        run: Run = None,
+        half_life: float | None = None,
+    ) -> None:
+        super().__init__(fraction, recent, run=run)
+        if half_life is not None:
+            self.half_life = _checked_half_life(half_life)
+
+
+class KeepTop(_Fading):
+    """Keep the largest |TD errors|. With `recent=0`, that is plain top-K.
+
+    With `half_life`, a row's error counts half as much for every so many capacities of newer rows.
+    """
 
     def score(self, rows: Rows) -> Tensor:
-        return rows.error
+        half_life = half_life_of(self)
+        return rows.error if half_life is None else _faded(rows.error, rows, half_life)
 
 
-class KeepRandom(Retention):
-    """Keep a uniform sample of the whole history: a reservoir."""
+class KeepRandom(_Fading):
+    """Keep a uniform sample of the whole history: a reservoir.
+
+    With `half_life`, a row's chance to be kept halves for every so many capacities of newer rows.
+    """
 
     def score(self, rows: Rows) -> Tensor:
-        return rows.random
+        half_life = half_life_of(self)
+        # `weight / uniform` passes any threshold with a chance that is proportional to the weight.
+        return rows.random if half_life is None else _faded(1 / (1 - rows.random), rows, half_life)
 
 
 class KeepNewest(Retention):
@@ -114,18 +149,91 @@ class KeepNewest(Retention):
         return "KeepNewest()"
 
 
+class KeepAll(Retention):
+    """Never evict. A write that does not fit raises `ValueError` and stores nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(0, 0)
+
+    def score(self, rows: Rows) -> Tensor:
+        raise TypeError("KeepAll() evicts no row, so it ranks none.")
+
+    def __repr__(self) -> str:
+        return "KeepAll()"
+
+
 def default_retention() -> Retention:
     return KeepTop()
 
 
+def is_ring(retention: Retention) -> bool:
+    return type(retention).score is KeepNewest.score
+
+
+def half_life_of(retention: object) -> float | None:
+    return retention.half_life if isinstance(retention, _Fading) else None
+
+
+def options_of(retention: Retention) -> dict[str, Any]:
+    """Its settings by argument name, without those that are None."""
+    options: dict[str, Any] = {name: getattr(retention, name) for name in ("fraction", "recent")}
+    options |= {"run": retention.run, "half_life": half_life_of(retention)}
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def check_retention(retention: object) -> Retention:
+    """Its settings are checked again, since a subclass may set them without `__init__`."""
     if not isinstance(retention, Retention):
         raise TypeError(
             f"retention is {retention!r}. Pass rc.KeepTop(), rc.KeepRandom(), "
             "rc.KeepNewest() or an instance of your own subclass of rc.Retention."
         )
+    _checked_shares(retention.fraction, retention.recent)
+    if retention.run is not None:
+        _checked_run(retention.run)
+    if (half_life := half_life_of(retention)) is not None:
+        _checked_half_life(half_life)
+    for kind in (KeepNewest, KeepAll):
+        own_score = getattr(retention.score, "__func__", None) is not kind.score
+        # One that has given itself a `fraction` compacts like any other policy.
+        compacts = kind is KeepNewest and retention.fraction > 0 and not is_ring(retention)
+        if isinstance(retention, kind) and own_score and not compacts:
+            raise TypeError(
+                f"retention is a {type(retention).__name__} with a score of its own, but "
+                f"{kind.__name__} never ranks its rows. Subclass rc.Retention to rank them, or "
+                "leave score as it is."
+            )
     return retention
 
 
-def is_ring(retention: Retention) -> bool:
-    return type(retention).score is KeepNewest.score
+def _faded(score: Tensor, rows: Rows, half_life: float) -> Tensor:
+    halvings = rows.age.double() / (half_life * score.shape[1])
+    return (score * torch.exp2(-halvings)).to(score.dtype)
+
+
+def _checked_shares(fraction: Any, recent: Any) -> tuple[float, float]:
+    shares = checks.real("fraction", fraction, 0, 1), checks.real("recent", recent, 0, 1)
+    if shares[0] == 1:
+        raise ValueError(
+            "fraction is 1, which would free no slot. Pass a smaller one, or use rc.KeepAll()."
+        )
+    if shares[1] > shares[0]:
+        raise ValueError(
+            f"recent is {recent}, but only fraction={fraction} of the slots are kept. "
+            f"Pass recent={fraction} or less."
+        )
+    return shares
+
+
+def _checked_run(run: Any) -> Run:
+    if not isinstance(run, str):
+        return checks.integer("run", run, 1, 2**31, ", or 'episode'")
+    if run != "episode":
+        raise ValueError(f"run is {run!r}. Pass a number of rows, or 'episode'.")
+    return "episode"
+
+
+def _checked_half_life(half_life: Any) -> float:
+    if not (capacities := checks.real("half_life", half_life, 0)):
+        raise ValueError("half_life is 0. Pass a number of capacities above 0, or None.")
+    return capacities

@@ -13,12 +13,12 @@ import torch
 from ..base import devices, nest
 from ..kernels.choice import is_default
 from ..priority import LossAdjusted, Priority, Proportional, Uniform
-from ..retention import KeepNewest, KeepRandom, KeepTop, Retention
+from ..retention import KeepAll, KeepNewest, KeepRandom, KeepTop, Retention, options_of
 from ..store.layout import Column, Field, Layout
 from .snapshot import dtype_name, dtype_named, whole
 
 _PRIORITIES = {kind.__name__: kind for kind in (Proportional, LossAdjusted, Uniform)}
-_RETENTIONS = {kind.__name__: kind for kind in (KeepTop, KeepRandom, KeepNewest)}
+_RETENTIONS = {kind.__name__: kind for kind in (KeepTop, KeepRandom, KeepNewest, KeepAll)}
 
 
 class Choices(NamedTuple):
@@ -48,16 +48,17 @@ def is_built_in(retention: Retention) -> bool:
 def describe_retention(retention: Retention) -> dict[str, Any]:
     name = type(retention).__name__
     kind = {"kind": name} if is_built_in(retention) else {"kind": "custom", "name": name}
-    return kind | {"fraction": retention.fraction, "recent": retention.recent}
+    return kind | options_of(retention)
 
 
 def retention_from(entry: dict[str, Any]) -> Retention | str:
     """The policy. For a user's own, which is not saved, the call that made it, as text."""
-    fraction, recent = entry["fraction"], entry["recent"]
+    options = {"fraction": entry["fraction"], "recent": entry["recent"]}
+    options |= {name: entry[name] for name in ("run", "half_life") if name in entry}
     if entry["kind"] == "custom":
-        return f"{entry['name']}(fraction={fraction}, recent={recent})"
+        return f"{entry['name']}({', '.join(f'{k}={v!r}' for k, v in options.items())})"
     kind: Any = _RETENTIONS[entry["kind"]]
-    retention: Retention = kind() if kind is KeepNewest else kind(fraction, recent)
+    retention: Retention = kind() if kind in (KeepNewest, KeepAll) else kind(**options)
     return retention
 
 

@@ -18,7 +18,9 @@ from torch import Tensor
 from ..base.devices import zeros
 
 # A file gets the lowest version that describes it, so that older releases read it if they can.
-# They would misread shared frames, and would lose a store's `deferred` rows.
+# They would misread shared frames, and would lose a store's `deferred` rows and a policy's `run`
+# and `half_life`. They would take `KeepAll` for damage.
+RETENTION_VERSION = 3
 FORMAT, FRAMES_VERSION, DEFERRED_VERSION, VERSION = "replaycompact", 2, 3, 3
 # Small enough to stay in cache from one pass over a part to the next.
 PART_BYTES = 1 << 22
@@ -69,7 +71,9 @@ class Snapshot:
     version: int = 1  # to write it as
 
     def header(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": self.version}
+        policy = self.settings.get("store", {}).get("retention", {})
+        newer = policy.get("kind") == "KeepAll" or "run" in policy or "half_life" in policy
+        return {"format": FORMAT, "version": max(self.version, RETENTION_VERSION if newer else 1)}
 
     def stream(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Stream:
         self.require(name in self.arrays, f"the array {name!r} is missing")

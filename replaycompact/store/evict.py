@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from ..kernels import Backend
 from ..kernels.on_torch.compact import ages, by_lane, ordered
 from ..kernels.spans import Plan, Scores, Span
 from ..kernels.state import BY_ERROR, BY_RANDOM, State
-from ..retention import KeepRandom, KeepTop, Retention, Rows
+from ..retention import KeepRandom, KeepTop, Retention, Rows, half_life_of
 from .layout import Layout
 
 # Scores that the ranking kernel works out itself, with no tensor in between.
@@ -27,14 +27,22 @@ def slots_for(share: float, slots: int) -> int:
     return min(math.floor(share * slots * (1 + 1e-12)), slots - 1)
 
 
+def fields_of(state: State, layout: Layout) -> Mapping[str, Any]:
+    """The stored fields, as `[envs, slots, ...]` views."""
+    rows = state.rows[: -state.row_bytes].view(state.slots, state.envs, -1).transpose(0, 1)
+    return layout.nested(layout.views(rows), (state.envs, state.slots))
+
+
 def scores_of(state: State, layout: Layout, policy: Retention) -> int | Tensor:
     """The policy's scores, in the form that `Backend.rank` takes."""
-    if (known := _IN_KERNEL.get(getattr(policy.score, "__func__", None))) is not None:
+    if (
+        half_life_of(policy) is None
+        and (known := _IN_KERNEL.get(getattr(policy.score, "__func__", None))) is not None
+    ):
         return known
     lead, name = (state.envs, state.slots), f"{type(policy).__name__}.score(rows)"
-    rows = state.rows[: -state.row_bytes].view(state.slots, state.envs, -1).transpose(0, 1)
     with torch.no_grad():
-        scores = as_tensor(name, policy.score(Rows(state, layout.nested(layout.views(rows), lead))))
+        scores = as_tensor(name, policy.score(Rows(state, fields_of(state, layout))))
     if scores.shape not in (lead, (*lead, 1)):
         raise ValueError(f"{name} has shape {list(scores.shape)}. Return [envs, slots]: {[*lead]}.")
     scores = scores.to(state.device).contiguous()
@@ -81,21 +89,6 @@ def move_rows(kernels: Backend, state: State, plan: Plan) -> None:
     kernels.move(plan, spans, [False] * len(spans))
 
 
-def best_of_runs(kernels: Backend, state: State, by: int | Tensor, run: int) -> int | Tensor:
-    """For each row, the highest score in its `run` consecutive rows, as `by` gives them.
-
-    A policy's scores promise only an order, so their maximum means something and a mean does not.
-    """
-    if run == 1:
-        return by
-    scores = (_ranks(kernels, state, by, 0) >> 32).int()
-    # Empty slots have negative keys, and so a run of their own.
-    runs, slots = (by_lane(state, state.keys) // (state.envs * run)).sort()
-    numbers = (runs != runs.roll(1, 1)).cumsum(1) % state.slots
-    best = scores.scatter_reduce(1, numbers, scores.gather(1, slots), "amax", include_self=False)
-    return scores.scatter_(1, slots, best.gather(1, numbers))
-
-
 def trim(
     kernels: Backend,
     state: State,
@@ -121,12 +114,12 @@ def _places(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Te
     empty = by_lane(state, state.keys) < 0
     if state.ring:
         return ages(state).masked_fill_(empty, state.slots)
-    ranks = _ranks(kernels, state, by, recent).masked_fill_(empty, -(2**63))
+    ranks = ranks_of(kernels, state, by, recent).masked_fill_(empty, -(2**63))
     order = ranks.argsort(dim=1, descending=True, stable=True)
     return ranks.scatter_(1, order, torch.arange(state.slots, device=state.device).expand_as(order))
 
 
-def _ranks(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Tensor:
+def ranks_of(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Tensor:
     ranks = torch.empty(state.envs, state.slots, dtype=torch.int64, device=state.device)
     kernels.rank(state, by, recent, ranks)
     return ranks

@@ -30,8 +30,8 @@ from ..kernels.state import (
     Write,
 )
 from ..priority import Priority, check_priority
-from ..retention import Retention, check_retention, is_ring
-from . import evict, memory, resize
+from ..retention import KeepAll, Retention, check_retention, is_ring
+from . import evict, memory, resize, runs
 from .fill import Fill
 from .layout import Layout
 from .protocols import Allocator, Codec, Run
@@ -215,6 +215,10 @@ class RowStore:
         """Pass `inherits=False` if no row needs to inherit an error from the steps before it."""
         self.begin_write()
         state, done, steps = self.state, 0, write.steps or 0
+        if isinstance(self.retention, KeepAll) and steps > self.fill.room:
+            taken = steps if write.order is None else write.order.sum(1)
+            if int((state.lengths + taken).max()) > state.slots:
+                self._compact(self._keep())
         if not inherits and write.order is None and 0 < steps <= self.fill.room:
             self._write(write, done := steps)
         while done < steps:
@@ -352,7 +356,7 @@ class RowStore:
         """Cut each lane to its best `keep` rows."""
         with self.lock:
             self.recover()
-            self._writing = True
+            self._writing = keep > 0 or not isinstance(self.retention, KeepAll)
             self._compact(keep)
             self._writing = False
 
@@ -383,6 +387,8 @@ class RowStore:
 
     def _compact(self, keep: int) -> None:
         state = self.state
+        if self._writing and isinstance(self.retention, KeepAll):
+            raise ValueError("The buffer is full, and KeepAll() evicts nothing. Call resize first.")
         self.refuse_capture("compact keeps its count on the host", "Call it, or reserve,")
         if self.layout is None:
             return
@@ -402,10 +408,17 @@ class RowStore:
     def _scores(self, state: State) -> int | Tensor:
         """What a compaction ranks these rows by, in the form that `Backend.rank` takes."""
         assert self.layout is not None
-        if self.codec is None:
-            return evict.scores_of(state, self.layout, self.retention)
-        by = evict.scores_of(state, self.codec.policy_layout(self), self.retention)
-        return evict.best_of_runs(self.kernels, state, by, self.codec.run_length(self))
+        layout = self.codec.policy_layout(self) if self.codec else self.layout
+        by, run = evict.scores_of(state, layout, self.retention), self.retention.run or 1
+        if run != "episode" and self.codec:
+            run = max(run, self.codec.run_length(self))
+        if run == 1:
+            return by
+        scores = evict.ranks_of(self.kernels, state, by, 0) >> 32
+        if run != "episode":
+            return runs.of_length(state, scores, int(run))
+        ends = runs.episode_ends(evict.fields_of(state, layout))
+        return runs.of_episodes(state, scores, ends, repeated=self.fill.rows_held > 0)
 
     # CUDA graphs. A replay runs the kernels alone, with none of the host's counting.
 
