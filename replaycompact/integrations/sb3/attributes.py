@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common import buffers
 
+from ...batch import Batch
 from ...buffer import ReplayBuffer
 from . import stock
+from .arrays import Array, Arrays
+from .places import Places
+
+_CHUNK_BYTES = 1 << 26
 
 
-class _ReadOnly:
+def _refusal(name: str, field: str) -> str:
+    return (
+        f"{name} is read-only, since it is copied from buffer.store. To change rows, call "
+        f"buffer.store.update(buffer.row_keys[index], {field}=values)."
+    )
+
+
+class ReadOnly:
     """A property whose error, when it is assigned, says what to do instead."""
 
-    def __init__(self, read: Callable[[Any], Any]) -> None:
-        self._read = read
+    def __init__(self, read: Callable[[Any], Any], remedy: str = "add() or reset()") -> None:
+        self._read, self._remedy = read, remedy
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -27,14 +41,13 @@ class _ReadOnly:
     def __set__(self, buffer: Any, value: Any) -> None:
         # SB3's constructor assigns `buffer_size`, `pos` and `full` the values that they have.
         if not isinstance(value, int) or not np.array_equal(value, self._read(buffer)):
-            remedy = "buffer.store.resize()" if self._name == "buffer_size" else "add() or reset()"
             raise AttributeError(
                 f"{self._name} cannot be assigned, since it is read from buffer.store. "
-                f"Use {remedy}."
+                f"Use {self._remedy}."
             )
 
 
-class _Dones(np.ndarray):
+class _Dones(Array):
     """Read-only, but for the write that `learn()` makes under `optimize_memory_usage`.
 
     SB3 marks the newest step as done because its `next_obs` is about to be overwritten. Here it is
@@ -45,36 +58,86 @@ class _Dones(np.ndarray):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         b = self.buffer
-        if b is not None and value is True and np.array_equal(index, (b.pos - 1) % len(self)):
+        newest = (b.pos - 1) % len(self)
+        if b.optimize_memory_usage and value is True and np.array_equal(index, newest):
             b.flush().end_episodes()
         else:
             super().__setitem__(index, value)
 
 
 class StockAttributes(buffers.ReplayBuffer):
-    """Each array is a fresh copy of `[buffer_size, n_envs, ...]`, oldest first."""
+    """Each array is `[buffer_size, n_envs, ...]`: an env's rows, oldest first, and then zeros."""
 
     # A subclass provides these.
     flush: Callable[[], ReplayBuffer]
     _slots: Callable[[], int]
     _spaces: tuple[Any, Any]  # of observations and actions
 
-    def _array(self, field: str, space: Any) -> Any:
-        return stock.array_of(self.flush(), lambda rows: getattr(rows, field), space)
+    _places: Places | None = None
 
-    def _dones(self) -> np.ndarray:
-        dones: Any = stock.numbers_of(self.flush(), lambda rows: rows.terminated | rows.truncated)
-        if self.optimize_memory_usage:
-            dones = dones.view(_Dones)
-            dones.buffer = self
+    def _current_places(self) -> Places:
+        replay = self.flush()
+        if self._places is None:
+            self._places = Places(replay)
+        return self._places
+
+    def _keys_at(self, slots: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        places = self._current_places()
+        with places.store.lock:
+            return places.keys(slots, envs)
+
+    def _read(
+        self, field: str, entry: str | None, space: Any, slots: np.ndarray, envs: np.ndarray
+    ) -> np.ndarray:
+        replay, keys = self.flush(), self._keys_at(slots, envs)
+        values = stock.zeros((len(keys),), space)
+        stored = (keys >= 0).nonzero()[0]  # memory for the other slots stays untouched
+        count = max(1, _CHUNK_BYTES // stock.row_bytes(replay))
+        for start in range(0, len(stored), count):
+            part = stored[start : start + count]
+            found = getattr(replay.get(keys[part], fields=(field,)), field)
+            values[part] = (found if entry is None else found[entry]).cpu().numpy()
+        return values
+
+    def _array(self, name: str, field: str, space: Any, entry: str | None = None) -> Any:
+        if isinstance(space, spaces.Dict):
+            return Arrays({key: self._array(name, field, part, key) for key, part in space.items()})
+        shape, dtype = ((), np.float32) if space is None else (space.shape, space.dtype)
+        read = partial(self._read, field, entry, space)
+        return Array(read, (self.buffer_size, self.n_envs, *shape), dtype, _refusal(name, field))
+
+    def _read_ends(self, timeouts: bool, slots: np.ndarray, envs: np.ndarray) -> np.ndarray:
+        keys = self._keys_at(slots, envs)
+        rows: Batch = self.flush().get(keys, fields=("terminated", "truncated"))
+        terminated, truncated = rows.terminated.cpu().numpy(), rows.truncated.cpu().numpy()
+        return (truncated if timeouts else terminated | truncated).astype(np.float32)
+
+    def _dones(self) -> Array:
+        shape, refusal = (self.buffer_size, self.n_envs), _refusal("dones", "terminated")
+        dones = _Dones(partial(self._read_ends, False), shape, np.float32, refusal)
+        dones.buffer = self
         return dones
 
-    buffer_size: Any = _ReadOnly(lambda self: self._slots())
-    pos: Any = _ReadOnly(lambda self: self.size() % self.buffer_size)
-    full: Any = _ReadOnly(lambda self: self.size() == self.buffer_size)
-    observations: Any = _ReadOnly(lambda self: self._array("obs", self._spaces[0]))
-    next_observations: Any = _ReadOnly(lambda self: self._array("next_obs", self._spaces[0]))
-    actions: Any = _ReadOnly(lambda self: self._array("action", self._spaces[1]))
-    rewards: Any = _ReadOnly(lambda self: stock.numbers_of(self.flush(), lambda r: r.reward))
-    dones: Any = _ReadOnly(_dones)
-    timeouts: Any = _ReadOnly(lambda self: stock.numbers_of(self.flush(), lambda r: r.truncated))
+    def _timeouts(self) -> Array:
+        shape, refusal = (self.buffer_size, self.n_envs), _refusal("timeouts", "truncated")
+        return Array(partial(self._read_ends, True), shape, np.float32, refusal)
+
+    def _row_keys(self) -> Array:
+        refusal = "row_keys is read-only, since a row keeps its key for life."
+        return Array(self._keys_at, (self.buffer_size, self.n_envs), np.int64, refusal)
+
+    _UPDATE = "buffer.store.update()"
+    buffer_size: Any = ReadOnly(lambda self: self._slots(), "buffer.store.resize()")
+    pos: Any = ReadOnly(lambda self: self.size() % self.buffer_size)
+    full: Any = ReadOnly(lambda self: self.size() == self.buffer_size)
+    observations: Any = ReadOnly(
+        lambda self: self._array("observations", "obs", self._spaces[0]), _UPDATE
+    )
+    next_observations: Any = ReadOnly(
+        lambda self: self._array("next_observations", "next_obs", self._spaces[0]), _UPDATE
+    )
+    actions: Any = ReadOnly(lambda self: self._array("actions", "action", self._spaces[1]), _UPDATE)
+    rewards: Any = ReadOnly(lambda self: self._array("rewards", "reward", None), _UPDATE)
+    dones: Any = ReadOnly(_dones, _UPDATE)
+    timeouts: Any = ReadOnly(_timeouts, _UPDATE)
+    row_keys: Any = ReadOnly(_row_keys)

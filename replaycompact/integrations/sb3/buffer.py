@@ -279,12 +279,11 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._history.largest_reward = 0.0
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        """The rows at these places in the arrays, each from a random env. It copies every row."""
-        lengths = stock.lengths(self.flush())
-        if not np.all((batch_inds >= 0) & (batch_inds < lengths.min())):
-            raise IndexError(f"batch_inds is {batch_inds}. Pass indices below {lengths.min()}.")
-        starts = (lengths.cumsum() - lengths)[np.random.randint(self.n_envs, size=len(batch_inds))]
-        batch = self._served(stock.pick(self.flush().contents(), starts + batch_inds), env)
+        """The rows at these places in the arrays, each from a random env."""
+        if not np.all((batch_inds >= 0) & (batch_inds < self.size())):
+            raise IndexError(f"batch_inds is {batch_inds}. Pass indices below {self.size()}.")
+        keys = self._keys_at(batch_inds, np.random.randint(self.n_envs, size=len(batch_inds)))
+        batch = self._served(self.flush().get(keys), env)
         return samples.samples_of(batch, discounts=self._n_steps > 1)
 
     def _served(self, batch: Batch, env: VecNormalize | None) -> Batch:
@@ -336,6 +335,7 @@ class PrioritizedReplayBuffer(StockAttributes):
     def __getstate__(self) -> dict[str, Any]:
         # Pickle cannot name a user's policy class that came back from model.load.
         state = vars(self) | {"_feedback": None, "_options": cloudpickle.dumps(self._options)}
+        state.pop("_places", None)
         # Whoever loads this has not seen the warnings, and may train another agent.
         state |= {"_unanswered": 0, "_warned_unanswered": False, "_warned_clipping": False}
         if (writer := state.pop("_writer", None)) is not None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
 from ...frames.codec import FrameCodec
@@ -42,45 +40,13 @@ def held_bytes(replay: ReplayBuffer) -> int:
     return store.state.row_bytes + math.ceil(codec.frames.frames_per_row * codec.pool.frame_bytes)
 
 
-def zeros(lead: tuple[int, int], space: Any) -> Any:
+def zeros(lead: tuple[int, ...], space: Any) -> Any:
     """Arrays for a Box or a Dict of them, or with no space, for one float32 each."""
     if space is None:
         return np.zeros(lead, np.float32)
     if isinstance(space, spaces.Dict):
         return {key: zeros(lead, part) for key, part in space.items()}
     return np.zeros(lead + space.shape, space.dtype)
-
-
-def array_of(replay: ReplayBuffer, field: Callable[[Batch], Any], space: Any) -> Any:
-    """A copy of one field, oldest first in each lane and then zeros, that refuses writes."""
-    lead, filled = (replay.capacity // replay.num_envs, replay.num_envs), lengths(replay)
-    arrays = zeros(lead, space)
-    envs, slots = np.nonzero(np.arange(lead[0]) < filled[:, None])
-    start = 0
-    for batch in replay.chunks(max(1, _CHUNK_BYTES // row_bytes(replay))):
-        span = slice(start, start := start + len(batch))
-        values = tree_leaves(field(batch))
-        for array, value in zip(tree_leaves(arrays), values, strict=True):
-            array[slots[span], envs[span]] = value.cpu().numpy()
-    for array in tree_leaves(arrays):
-        array.flags.writeable = False
-    return arrays
-
-
-def numbers_of(replay: ReplayBuffer, field: Callable[[Any], Any]) -> np.ndarray:
-    """`array_of` for one number a row, without reading the observations."""
-    store = intake_of(replay).store
-    assert store.layout is not None
-    with store.lock:
-        store.recover()
-        packed = store.packed_rows
-        rows = SimpleNamespace(**store.layout.nested(store.layout.views(packed), packed.shape[:1]))
-        keys, values = store.by_lane(store.state.keys), store.by_lane(field(rows))
-        # Keys grow with time, and an empty slot's is negative.
-        order = keys.masked_fill(keys < 0, 2**63 - 1).argsort(1)
-        array = values.float().masked_fill(keys < 0, 0).gather(1, order).T.cpu().numpy().copy()
-    array.flags.writeable = False
-    return array
 
 
 def settings_of(buffer: Any) -> dict[str, Any]:
