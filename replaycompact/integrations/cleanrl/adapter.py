@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from numbers import Real
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...priority import Uniform
 from ...retention import KeepTop
+from . import jumps
 
 _PATIENCE = 1000  # samples with no TD error reported, before a buffer that needs them warns
+
+# Remedies for assignments that would do nothing.
+MAKE_ANOTHER = "Make a new buffer with that value."
+RESIZE = "Call rb.buffer.resize(capacity), which counts the rows of all envs."
+BY_KEY = "Rewrite stored rows with rb.buffer.update(data.indices, reward=...), and so on."
+FILL = "Rows are counted as they are added. To drop some, call rb.buffer.compact(keep)."
 
 
 def device_for(device: torch.device | str) -> torch.device | str:
@@ -24,11 +33,41 @@ def device_for(device: torch.device | str) -> torch.device | str:
 class Adapter:
     """Holds an `rc.ReplayBuffer` as `buffer`, where `stats()`, `save` and the rest are."""
 
+    # The original's attributes that cannot be assigned here, each with what to do instead.
+    _FIXED: ClassVar[dict[str, str]] = {}
+    _last: dict[str, Tensor] | None = None  # a copy of the last step's `next_obs`
+
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
         uniform = isinstance(buffer.priority, Uniform)
         needs_errors = isinstance(buffer.retention, KeepTop) or not uniform
         self._patience = _PATIENCE if needs_errors else 0  # samples left, or 0 never to warn
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._FIXED:
+            object.__setattr__(self, name, value)
+        elif "buffer" not in vars(self):  # still being made
+            vars(self)[name] = value
+        elif not hasattr(self, name) or not _same(value, getattr(self, name)):
+            shown = f"{value!r}" if isinstance(value, int | float) else f"a {type(value).__name__}"
+            raise AttributeError(
+                f"{name} cannot be set to {shown}, since the buffer would not follow it. "
+                f"{self._FIXED[name]}"
+            )
+
+    def _add(
+        self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, truncated: Any
+    ) -> Tensor | None:
+        """End the episodes of the envs that jumped to `obs`, store the step, and return those."""
+        buffer, cut = self.buffer, None
+        if (last := self._last or jumps.newest_in(buffer)) is not None:
+            cut = jumps.jumped(last, jumps.arrays_of("obs", obs))
+        if cut is not None:
+            buffer.end_episodes(cut)
+        buffer.add(obs, action, reward, next_obs, done, truncated=truncated)
+        arrays = jumps.arrays_of("next_obs", next_obs)
+        self._last = {path: array.detach().clone() for path, array in arrays.items()}
+        return cut
 
     def _draw(self, batch_size: int) -> Batch:
         batch = self.buffer.sample(batch_size)
@@ -67,3 +106,7 @@ class Adapter:
 
     def __len__(self) -> int:
         return len(self.buffer)
+
+
+def _same(value: Any, current: Any) -> bool:
+    return value is current or (isinstance(value, Real) and value == current)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,14 @@ from ...buffer import ReplayBuffer
 from ...frames.options import SharedFrames
 from ...priority import Proportional
 from ...retention import KeepNewest, Retention
-from .adapter import Adapter, device_for
+from .adapter import BY_KEY, FILL, MAKE_ANOTHER, RESIZE, Adapter, device_for
+
+_CUTS = 100  # episodes in a row that seem to be reset after one step, before a warning
+_RETURNS = (
+    "Returns are summed as steps are stored. To change them in a run, make the buffer with "
+    "n_step=1 and draw from rc.Returns(rb.buffer, n_step, gamma), whose two can be assigned."
+)
+_ARRAYS = ("obs", "next_obs", "actions", "rewards", "dones")
 
 
 class PrioritizedBatch(NamedTuple):
@@ -37,6 +45,17 @@ class PrioritizedReplayBuffer(Adapter):
         retention, frames, seed: As for `rc.ReplayBuffer`.
         storage_device: Where the rows are kept.
     """
+
+    _FIXED: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("n_step", "gamma"), _RETURNS),
+        **dict.fromkeys(("alpha", "eps"), MAKE_ANOTHER),
+        **dict.fromkeys(("pos", "size"), FILL),
+        **{f"buffer_{name}": BY_KEY for name in _ARRAYS},
+        "capacity": RESIZE,
+        "max_priority": "New rows take the largest stored priority. Call update_priorities.",
+        "n_step_buffer": "Call rb.buffer.end_episodes() to close the waiting returns.",
+    }
+    _cuts = 0
 
     def __init__(
         self,
@@ -74,7 +93,20 @@ class PrioritizedReplayBuffer(Adapter):
         """Store one step, with or without an env axis. `truncated` ends the n-step return too."""
         obs, next_obs = _row("obs", obs, self._shape), _row("next_obs", next_obs, self._shape)
         action = cast("action", _row("action", action, ()), torch.int64)
-        self.buffer.add(obs, action, reward, next_obs, done, truncated=truncated)
+        cut = self._add(obs, action, reward, next_obs, done, truncated)
+        # On a GPU, looking at the flags would wait.
+        if cut is None or not cut.is_cpu or self.n_step == 1 or as_tensor("done", done).any():
+            self._cuts = 0
+            return
+        self._cuts += 1
+        if self._cuts == _CUTS:
+            warnings.warn(
+                f"For {_CUTS} steps obs has differed from the last next_obs, which is taken for a "
+                f"reset, so returns have one step and not n_step={self.n_step}. Pass each step's "
+                "next_obs as the following obs.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def sample(self, batch_size: int) -> PrioritizedBatch:
         batch = self._draw(batch_size)
@@ -88,6 +120,22 @@ class PrioritizedReplayBuffer(Adapter):
             batch.weight[:, None],
             batch.discount[:, None],
         )
+
+    @property
+    def n_step(self) -> int:
+        return self.buffer.n_step
+
+    @property
+    def gamma(self) -> float:
+        return self.buffer.gamma
+
+    @property
+    def alpha(self) -> float:
+        return self.buffer.priority.params().alpha
+
+    @property
+    def eps(self) -> float:
+        return self.buffer.priority.params().eps
 
     @property
     def capacity(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,10 @@ from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepNewest, Retention
-from .adapter import Adapter, device_for
+from .adapter import BY_KEY, FILL, MAKE_ANOTHER, RESIZE, Adapter, device_for
+
+_SETTINGS = ("n_envs", "observation_space", "action_space", "optimize_memory_usage")
+_ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
 class ReplayBufferSamples(NamedTuple):
@@ -42,6 +45,13 @@ class ReplayBuffer(Adapter):
         storage_device: Where the rows are kept.
     """
 
+    _FIXED: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(_SETTINGS, MAKE_ANOTHER),
+        **dict.fromkeys(_ARRAYS, BY_KEY),
+        **dict.fromkeys(("pos", "full"), FILL),
+        "buffer_size": RESIZE,
+    }
+
     def __init__(
         self,
         buffer_size: int,
@@ -59,7 +69,7 @@ class ReplayBuffer(Adapter):
         seed: int | None = None,
     ) -> None:
         self.n_envs = checks.integer("n_envs", n_envs, 1)
-        self.buffer_size = max(checks.integer("buffer_size", buffer_size, 1) // self.n_envs, 1)
+        slots = max(checks.integer("buffer_size", buffer_size, 1) // self.n_envs, 1)
         self.observation_space, self.action_space = observation_space, action_space
         self.handle_timeout_termination = handle_timeout_termination
         if action_space.shape is None:
@@ -76,7 +86,7 @@ class ReplayBuffer(Adapter):
             buffers.ReplayBuffer,
             observation_space,
             action_space,
-            self.buffer_size * self.n_envs,
+            slots * self.n_envs,
             num_envs=self.n_envs,
             device=storage_device,
             sample_device=device_for(device),
@@ -99,7 +109,7 @@ class ReplayBuffer(Adapter):
             if done.numel() == self.n_envs:
                 done = done.reshape(-1) * ~timeouts.to(done.device)
         obs, next_obs = self._by_env("obs", obs), self._by_env("next_obs", next_obs)
-        self.buffer.add(obs, action, reward, next_obs, done, truncated=timeouts)
+        self._add(obs, action, reward, next_obs, done, timeouts)
 
     def _by_env(self, name: str, obs: Any) -> Any:
         """As `[envs, ...]`. CleanRL also takes one env's with no axis, and `Discrete` columns."""
@@ -156,6 +166,11 @@ class ReplayBuffer(Adapter):
     def reset(self) -> None:
         """Forget every row."""
         self.buffer.compact(0)
+
+    @property
+    def buffer_size(self) -> int:
+        """The rows that each env can have."""
+        return self.buffer.capacity // self.n_envs
 
     @property
     def full(self) -> bool:

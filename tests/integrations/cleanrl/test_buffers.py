@@ -164,3 +164,78 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "replaycompact.integrations.cleanrl")
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[cleanrl\]"'):
         importlib.import_module("replaycompact.integrations.cleanrl")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "remedy"),
+    [
+        ("n_step", 5, r"rc\.Returns"),
+        ("gamma", 0.9, r"rc\.Returns"),
+        ("alpha", 0.1, "new buffer"),
+        ("eps", 1.0, "new buffer"),
+        ("capacity", 9, "resize"),
+        ("pos", 0, "compact"),
+        ("buffer_rewards", np.zeros(8), "update"),
+    ],
+)
+def test_rainbow_refuses_an_assignment_that_would_do_nothing(name, value, remedy):
+    rb = PrioritizedReplayBuffer(8, (2, 2), "cpu", 2, 0.5, 0.7, 0.4, 0.25)
+    with pytest.raises(AttributeError, match=f"{name} cannot be set to .*{remedy}"):
+        setattr(rb, name, value)
+    rb.n_step, rb.gamma = 2, 0.5
+    assert (rb.n_step, rb.gamma, rb.alpha, rb.eps, rb.capacity) == (2, 0.5, 0.7, 0.25, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("buffer_size", 9), ("n_envs", 2), ("pos", 0), ("full", True), ("rewards", np.zeros(4))],
+)
+def test_the_plain_buffer_refuses_them_too_and_follows_a_resize(name, value):
+    rb = ReplayBuffer(4, BOX, spaces.Discrete(2))
+    with pytest.raises(AttributeError, match=f"{name} cannot be set to"):
+        setattr(rb, name, value)
+    fill(rb, range(4))
+    rb.buffer.resize(6)
+    assert (rb.buffer_size, rb.n_envs, rb.full) == (6, 1, False)
+
+
+@pytest.mark.parametrize("form", ["reused", "dict", "narrowed", "nan"])
+def test_a_reset_that_the_script_does_not_report_is_marked(form):
+    space = spaces.Dict(a=BOX, b=BOX) if form == "dict" else BOX
+    rb, rng = ReplayBuffer(90, space, spaces.Discrete(2), "cpu", 3), np.random.default_rng(0)
+    obs, after = rng.random((2, 3, 3))
+    done, timeout = rng.random((2, 30, 3)) < 0.2
+    for step in range(30):
+        after[:] = obs + 0.1
+        if form == "nan":
+            obs[:, 0] = after[:, 0] = np.nan
+        pair = obs, after.astype("f4") if form == "narrowed" else after
+        pair = [{"a": np.zeros((3, 3)), "b": o} for o in pair] if form == "dict" else pair
+        rb.add(*pair, np.zeros(3, int), np.zeros(3), done[step], {})
+        obs[:] = np.where((done | timeout)[step, :, None], rng.random((3, 3)), after)
+        after[:] = -1
+    timeout[-1] = False  # no later step has shown it
+    assert np.array_equal(rb.buffer.contents().truncated, (timeout & ~done).T.reshape(-1))
+
+
+@pytest.mark.parametrize("resume", ["never", "pickle", "state_dict"])
+@pytest.mark.parametrize(("first", "returns"), [(3, [2, 4, 8, 16]), (5, [2, 4, 4, 64])])
+def test_no_return_of_rainbows_spans_an_unreported_reset(resume, first, returns):
+    rb, fresh = (PrioritizedReplayBuffer(8, (2, 2), "cpu", 2, 0.5) for _ in range(2))
+    for i in range(3):
+        rainbow_step(rb, i)
+    fresh.buffer.load_state_dict(rb.buffer.state_dict())
+    rb = {"never": rb, "pickle": pickle.loads(pickle.dumps(rb)), "state_dict": fresh}[resume]
+    for i in (first, first + 1):
+        rainbow_step(rb, i)
+    rows = rb.buffer.contents()
+    assert rows.reward.tolist() == returns
+    assert rows.truncated.tolist() == [False, False, first == 5, False]
+
+
+def test_rainbow_warns_if_no_step_ever_follows_the_last():
+    rb = PrioritizedReplayBuffer(8, (2, 2), "cpu", 2, 0.5)
+    with pytest.warns(RuntimeWarning, match="returns have one step") as caught:
+        for _ in range(150):
+            rainbow_step(rb, 0)
+    assert len(caught) == 1

@@ -39,7 +39,6 @@ def test_only_the_interrupted_step_can_be_lost(kind, stride):
             add(rb, t)
         if not interrupted(lambda rb=rb: add(rb, SLOTS), point, again=trial % 2 == 1):
             break
-        rb.buffer.end_episodes()
         add(rb, SLOTS + 1)
         rb.buffer.end_episodes()
         rows = rb.buffer.contents()
