@@ -35,7 +35,7 @@ class Recorder:
             raise TypeError(
                 f"buffer is {buffer!r}. Pass an rc.ReplayBuffer or an rc.BackgroundWriter."
             )
-        self.buffer, self._store, self._lead = buffer, inner, (inner.num_envs,)
+        self.buffer, self._lead = buffer, (inner.num_envs,)
         self._spec: nest.Spec = None
         self._obs: list[Tensor] = []  # the last observation's arrays, and empty until `reset`
         # Other libraries' arrays that a GPU may still be reading; see `_hold`.
@@ -45,15 +45,20 @@ class Recorder:
         """Take every env's observation, at the start and after each reset that you ask for.
 
         Args:
-            mask: The envs that were reset, if not all. Their waiting n-step returns are closed.
+            mask: The envs that were reset, if not all. Their episodes are ended, and so are those
+                of any others whose observations have changed.
         """
         if self._obs:
-            leaves = self._leaves("obs", obs)
-            self.buffer.end_episodes(mask)
+            leaves, broken = self._leaves("obs", obs), None
+            if mask is not None:
+                broken = self._or_changed_(flags_(self._flags[0], "mask", mask), leaves)
+            self.buffer.end_episodes(broken)
         else:
             # Allocating comes last, since `record` takes it to mean that the observation is known.
             spec, leaves = self._first_leaves(obs)
-            self.buffer.end_episodes(mask)
+            if mask is not None:
+                flags_(zeros(*self._lead, torch.bool, leaves[0].device), "mask", mask)
+            self.buffer.end_episodes()  # whatever the mask, no env goes on from a stored row
             self._allocate(spec, leaves)
         self._remember(leaves, (obs, mask))
 
@@ -80,7 +85,8 @@ class Recorder:
             done: Where the episode ended for either reason.
             final_obs: Like `obs`, from before the resets. It is read only where an episode ended.
                 Without it, a truncating step is dropped, since nothing shows where it led.
-            mask: False where an env made no transition.
+            mask: False where an env made no transition. If it has ended or its observation has
+                changed all the same, its stored episode ends there.
             td_error: As for `ReplayBuffer.add`, as is `extras`.
         """
         if not self._obs:
@@ -95,7 +101,7 @@ class Recorder:
         # Without `final_obs`, an ended episode's `next_obs` repeats its last known observation. It
         # must not be the next episode's first.
         lasts = self._obs if final_obs is None else self._leaves("final_obs", final_obs)
-        ended, timeout, terminal, dropped, stored = self._flags
+        ended, timeout, terminal, broken, stored = self._flags
 
         if truncated is None:
             timeout.zero_()
@@ -109,12 +115,13 @@ class Recorder:
             torch.logical_xor(ended, timeout, out=terminal)
         if mask is not None:
             mask = flags_(stored, "mask", mask)
+        masked = mask is not None
         if final_obs is None and truncated is not None:
-            torch.logical_xor(ended, terminal, out=dropped)
+            torch.logical_xor(ended, terminal, out=broken)
             if mask is None:
-                mask = torch.logical_not(dropped, out=stored)
+                mask = torch.logical_not(broken, out=stored)
             else:
-                mask.logical_xor_(dropped.logical_and_(mask))
+                mask.logical_and_(broken.logical_not_())
 
         for after, last, leaf in zip(self._after, lasts, leaves, strict=True):
             torch.where(ended.view(-1, *[1] * (leaf.ndim - 1)), last, leaf, out=after)
@@ -124,9 +131,19 @@ class Recorder:
         )
         options = {"truncated": timeout, "mask": mask, "td_error": td_error, "extras": extras}
         self.buffer.add(before, action, reward, next_obs, terminal, **options)
-        if final_obs is None and truncated is not None and self._store.n_step > 1:
-            self.buffer.end_episodes(dropped)
+        if masked:
+            self._or_changed_(broken.copy_(ended), leaves).logical_and_(stored.logical_not_())
+        if mask is not None:
+            self.buffer.end_episodes(broken)
         self._remember(leaves, given)
+
+    def _or_changed_(self, flags: Tensor, leaves: list[Tensor]) -> Tensor:
+        """Also set the flags of the envs whose last observation is not this one."""
+        changed = self._flags[1]
+        for differs, kept, leaf in zip(self._differs, self._obs, leaves, strict=True):
+            torch.ne(kept, leaf, out=differs)
+            flags.logical_or_(torch.any(differs.view(*self._lead, -1), 1, out=changed))
+        return flags
 
     def _first_leaves(self, obs: Any) -> tuple[nest.Spec, list[Tensor]]:
         spec = nest.spec_of("obs", obs)
@@ -142,10 +159,16 @@ class Recorder:
         self._names = {name: nest.paths(spec, name) for name in ("obs", "final_obs")}
         self._flags = [zeros(*self._lead, torch.bool, self._device) for _ in range(5)]
         with torch.inference_mode(False):
+            self._differs = _flags_like(leaves, self._device)
             self._after, self._obs = (
                 [torch.empty(leaf.shape, dtype=leaf.dtype, device=self._device) for leaf in leaves]
                 for _ in range(2)
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._obs and "_differs" not in state:  # pickled by an earlier release
+            self._differs = _flags_like(self._obs, self._device)
 
     def _leaves(self, name: str, value: Any) -> list[Tensor]:
         """The arrays of an observation, in the form that the first one had."""
@@ -174,3 +197,7 @@ class Recorder:
                 self._borrowed.popleft()
             read = torch.cuda.current_stream(self._device).record_event()
             self._borrowed.append((read, [as_tensor("step", array) for array in foreign]))
+
+
+def _flags_like(leaves: list[Tensor], device: torch.device) -> list[Tensor]:
+    return [torch.empty(leaf.shape, dtype=torch.bool, device=device) for leaf in leaves]

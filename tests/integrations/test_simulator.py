@@ -1,3 +1,4 @@
+import contextlib
 from importlib.metadata import version
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 import replaycompact as rc
 from replaycompact.integrations.simulator import Recorder
 from tests.conftest import compiles_calls
+from tests.integrations.main_job import without_waiting
 
 GAMMA = 0.5
 
@@ -58,8 +60,23 @@ def rows_of(buffer):
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
-def record(recorder, sim, finals):
-    flags = {"terminated": sim.terminated, "truncated": sim.truncated}
+def assert_breaks_are_marked(buffer):
+    """No return skips a step, and a single step has a flag just if no stored step follows it."""
+    rows = buffer.contents()
+    spans = (rows.next_obs - rows.obs)[~rows.terminated]
+    assert not spans[:, :2].any()
+    assert torch.allclose(rows.discount[~rows.terminated], buffer.gamma ** spans[:, 2])
+    if buffer.n_step > 1:
+        return
+    starts = {tuple(obs) for obs in rows.obs.tolist()}
+    goes_on = [tuple(obs) in starts for obs in rows.next_obs.tolist()]
+    assert (~rows.terminated & ~rows.truncated).tolist() == [
+        on and not ended for on, ended in zip(goes_on, rows.terminated.tolist(), strict=True)
+    ]
+
+
+def record(recorder, sim, finals, mask=None):
+    flags = {"mask": mask, "terminated": sim.terminated, "truncated": sim.truncated}
     final = sim.final if finals else None
     recorder.record(sim.reward, sim.reward, sim.obs, **flags, final_obs=final)
 
@@ -77,11 +94,13 @@ def test_rows_are_the_simulators_true_transitions(backend, n, finals):
         record(recorder, sim, finals)
     recorder.reset(sim.obs)
     assert rows_of(buffer) == list(sim.rows(n, finals))
+    assert_breaks_are_marked(buffer)
 
 
 @pytest.mark.parametrize("finals", [True, False])
-def test_through_a_background_writer(finals):
-    buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4)
+@pytest.mark.parametrize("n", [1, 3])
+def test_through_a_background_writer(n, finals):
+    buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=n, gamma=GAMMA), Counters(4)
     with rc.BackgroundWriter(buffer) as writer:
         recorder = Recorder(writer)
         recorder.reset(sim.obs)
@@ -89,7 +108,44 @@ def test_through_a_background_writer(finals):
             sim.step()
             record(recorder, sim, finals)
         recorder.reset(sim.obs)
-    assert rows_of(buffer) == list(sim.rows(3, finals))
+    assert rows_of(buffer) == list(sim.rows(n, finals))
+    assert_breaks_are_marked(buffer)
+
+
+@pytest.mark.parametrize("finals", [True, False])
+@pytest.mark.parametrize("n", [1, 3])
+def test_steps_that_the_mask_drops_end_their_episodes(fast_backend, n, finals):
+    buffer = fast_backend.buffer(400, num_envs=4, n_step=n)
+    sim, recorder = Counters(4, fast_backend.device), Recorder(buffer)
+    recorder.reset(sim.obs)
+    for _ in range(40):
+        sim.step()
+        record(recorder, sim, finals, mask=sim.reward > 1)
+    recorder.reset(sim.obs)
+    assert_breaks_are_marked(buffer)
+
+
+@pytest.mark.parametrize(
+    ("call", "marks"),
+    [
+        (lambda r: r.reset([1.0, 1.0]), [True, True]),
+        (lambda r: r.reset([1.0, 1.0], mask=[0, 1]), [False, True]),
+        (lambda r: r.reset([9.0, 1.0], mask=[0, 0]), [True, False]),
+        (lambda r: Recorder(r.buffer).reset([1.0, 1.0], mask=[0, 1]), [True, True]),
+        (lambda r: masked_step(r, [1.0, 2.0], [0, 0]), [False, True]),
+        (lambda r: masked_step(r, [1.0, 1.0], [1, 0]), [True, False]),
+    ],
+)
+def test_an_env_that_was_reset_or_moved_unrecorded_is_marked_and_a_paused_one_is_not(call, marks):
+    recorder = Recorder(rc.ReplayBuffer(8, num_envs=2))
+    recorder.reset([0.0, 0.0])
+    recorder.record([0, 0], [0, 0], [1.0, 1.0], terminated=[0, 0], truncated=None)
+    call(recorder)
+    assert recorder.buffer.contents().truncated.tolist() == marks
+
+
+def masked_step(recorder, obs, terminated):
+    recorder.record([0, 0], [0, 0], obs, terminated=terminated, truncated=None, mask=[0, 0])
 
 
 def test_a_timeout_without_a_final_observation_closes_returns_on_its_obs():
@@ -139,7 +195,7 @@ def test_masks_and_partial_resets_leave_other_envs_returns_open():
     recorder.reset(0 * ones)
     recorder.record(ones, ones, ones, terminated=0 * ones, truncated=None)
     recorder.reset([50.0, 1.0, 1.0], mask=[True, False, False])
-    recorder.record(ones, ones, [51.0, 1, 2], done=[0, 1, 0], truncated=[0, 1, 0], mask=[1, 0, 1])
+    recorder.record(ones, ones, [51.0, 1, 2], done=[0, 0, 0], truncated=[0, 1, 0], mask=[1, 0, 1])
     assert rows_of(buffer) == [(0, 1, 1, 0.5), (0, 1.5, 2, 0.25)]
     recorder.record(ones, ones, [52.0, 2, 3], terminated=0 * ones, truncated=None)
     assert rows_of(buffer)[1:3] == [(50, 1.5, 52, 0.25), (0, 1.5, 2, 0.25)]
@@ -211,39 +267,64 @@ def test_where_a_wait_remains_without_final_observations(backend, remedy, waits)
 
 @compiles_calls
 @pytest.mark.parametrize(
-    ("finals", "compiler"),
-    [(False, "aot_eager"), pytest.param(True, "inductor", marks=pytest.mark.slow)],
+    ("n", "finals", "masks", "compiler"),
+    [
+        (3, False, False, "aot_eager"),
+        (1, False, True, "aot_eager"),
+        pytest.param(3, True, False, "inductor", marks=pytest.mark.slow),
+        pytest.param(1, False, True, "inductor", marks=pytest.mark.slow),
+    ],
 )
-def test_recording_compiles_whole(finals, compiler):
+def test_recording_compiles_whole(n, finals, masks, compiler):
     torch.compiler.reset()
-    buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4)
+    buffer, sim = rc.ReplayBuffer(400, num_envs=4, n_step=n, gamma=GAMMA), Counters(4)
     recorder = Recorder(buffer)
     recorder.reset(sim.obs)
     compiled = torch.compile(record, fullgraph=True, backend=compiler)
     with torch._dynamo.config.patch(cache_size_limit=1):
         for _ in range(20):
             sim.step()
-            compiled(recorder, sim, finals)
+            compiled(recorder, sim, finals, sim.reward >= 0 if masks else None)
     recorder.reset(sim.obs)
-    assert rows_of(buffer) == list(sim.rows(3, finals))
+    assert rows_of(buffer) == list(sim.rows(n, finals))
+    assert_breaks_are_marked(buffer)
 
 
-def test_recording_replays_from_a_cuda_graph(backend):
+@pytest.mark.parametrize("n", [1, 3])
+def test_marking_breaks_never_waits_for_the_gpu(backend, n):
     if backend != ("triton", "cuda"):
         pytest.skip("needs a GPU")
-    buffer, sim = backend.buffer(400, num_envs=4, n_step=3, gamma=GAMMA), Counters(4, "cuda")
+    buffer = backend.buffer(400, num_envs=4, n_step=n)
+    sim, recorder = Counters(4, "cuda"), Recorder(buffer)
+    recorder.reset(sim.obs)
+    for step in range(12):
+        sim.step()
+        with without_waiting() if step > 1 else contextlib.nullcontext():
+            record(recorder, sim, False, mask=sim.reward > 1 if step % 2 else None)
+            recorder.reset(sim.obs, mask=sim.terminated)
+    recorder.reset(sim.obs)
+    assert_breaks_are_marked(buffer)
+
+
+@pytest.mark.parametrize(("n", "masks"), [(1, False), (1, True), (3, False)])
+def test_recording_replays_from_a_cuda_graph(backend, n, masks):
+    if backend != ("triton", "cuda"):
+        pytest.skip("needs a GPU")
+    buffer, sim = backend.buffer(400, num_envs=4, n_step=n, gamma=GAMMA), Counters(4, "cuda")
+    mask = torch.ones_like(sim.terminated) if masks else None
     recorder, graph = Recorder(buffer), torch.cuda.CUDAGraph()
     recorder.reset(sim.obs)
     sim.step()
-    record(recorder, sim, finals=False)
+    record(recorder, sim, False, mask)
     with torch.cuda.graph(graph):
-        record(recorder, sim, finals=False)
+        record(recorder, sim, False, mask)
     buffer.reserve(20)
     for _ in range(20):
         sim.step()
         graph.replay()
     recorder.reset(sim.obs)
-    assert rows_of(buffer) == list(sim.rows(3, finals=False))
+    assert rows_of(buffer) == list(sim.rows(n, finals=False))
+    assert_breaks_are_marked(buffer)
 
 
 @pytest.mark.slow
