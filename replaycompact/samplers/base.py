@@ -10,7 +10,7 @@ from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..core.buffer import intake_of
 from ..kernels import warm_up
-from ..retention import Retention, is_ring
+from ..retention import KeepAll, Retention, is_ring
 from ..store import RowStore
 from .stretches import PACKAGE, SamplerKernels, kernels_for
 
@@ -57,8 +57,8 @@ class StretchSampler(ABC):
                 "buffer with n_step=1. rc.Returns can then sum n-step returns as it draws."
             )
         policy = buffer.retention
-        kept = getattr(policy, "run", None) or 1
-        if not (is_ring(policy) or kept == "episode" or kept >= run):
+        whole = is_ring(policy) or isinstance(policy, KeepAll)
+        if not whole and policy.run != "episode" and (policy.run or 1) < run:
             raise ValueError(
                 f"buffer has retention={policy}, but {name} needs at least {run} consecutive rows "
                 "to be kept together, or else a row's neighbours would survive because of their "

@@ -121,8 +121,14 @@ def reward_of(number):
 def policies():
     return {
         "ring": {"retention": rc.KeepNewest()},
+        "runs": {"retention": rc.KeepTop(0.6, 0.1, run=5)},
+        "episodes": {"retention": rc.KeepRandom(0.6, 0, run="episode")},
         # These observations never repeat, so the pool runs out and evicts too.
         "frames": {"retention": rc.KeepNewest(), "frames": rc.SharedFrames(1, frames_per_row=1.6)},
+        "frames-runs": {
+            "retention": rc.KeepTop(run=5),
+            "frames": rc.SharedFrames(1, keys=["state"], frames_per_row=1.6),
+        },
     }
 
 
