@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from . import datasets
 from .base import checks, devices, inputs
 from .base.versions import Self
 from .batch import Batch
@@ -16,14 +17,14 @@ from .checkpoint import stores
 from .checkpoint.settings import Choices
 from .checkpoint.snapshot import Snapshot, parsing, whole
 from .core import by_key, compiled, transitions
-from .core.buffer import BaseBuffer
+from .core.buffer import BaseBuffer, intake_of
 from .core.intake import Saved, Settings, TransitionIntake
 from .frames import saving as frames_saving
 from .frames.codec import FrameCodec
 from .frames.options import SharedFrames
 from .nstep.collector import NStepCollector
 from .priority import Priority, Proportional
-from .retention import Retention, default_retention
+from .retention import KeepAll, Retention, default_retention
 from .store import RowStore
 
 
@@ -96,6 +97,32 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         obs, action, lanes = spaces_of(envs, options.pop("num_envs", None))
         return buffer_for(cls, obs, action, capacity, num_envs=lanes, **options)
 
+    @classmethod
+    def from_dataset(
+        cls,
+        source: Any,
+        capacity: int | None = None,
+        *,
+        like: ReplayBuffer | None = None,
+        **options: Any,
+    ) -> Self:
+        """A buffer that holds `source`, as `add_dataset` reads it, and by default keeps all of it.
+
+        Args:
+            capacity: By default, the least that holds the dataset.
+            like: A buffer whose dtypes, devices, `n_step` and `gamma` to take, so that the two can
+                be mixed.
+            options: As for the constructor. They go before those of `like`.
+        """
+        if like is not None:
+            options = datasets.options_like(like) | options
+        if options.get("retention") is None:
+            options["retention"] = KeepAll()
+        buffer = cls(options.get("num_envs", 1) if capacity is None else capacity, **options)
+        model = None if like is None else intake_of(like)
+        datasets.load(intake_of(buffer), source, new=True, like=model, resize=capacity is None)
+        return buffer
+
     def add(
         self,
         obs: Any,
@@ -142,6 +169,15 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             return compiled.write_steps(self._handle, "extend", values, td_error, mask)
         with self._store.lock:
             self._intake.extend(values, td_error, mask)
+
+    def add_dataset(self, source: Any) -> None:
+        """Store a Minari dataset, or a mapping of `[steps, ...]` arrays such as an open file.
+
+        The arrays have the names of `add`'s arguments, or D4RL's. All of the dataset is checked
+        before any is stored. Each env takes a stretch of it, and episodes are closed at both ends.
+        """
+        with self._store.lock:
+            datasets.load(self._intake, source)
 
     def end_episodes(self, mask: Any = None) -> None:
         """Close the episodes that you abandon, in all envs or those of `mask`, before a reset.
