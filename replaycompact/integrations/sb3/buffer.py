@@ -134,14 +134,14 @@ class PrioritizedReplayBuffer(StockAttributes):
     def from_sb3(cls, buffer: buffers.ReplayBuffer, **kwargs: Any) -> Self:
         """A copy of a stock buffer's transitions, with its settings unless `kwargs` differ."""
         new = cls(**stock.settings_of(buffer) | kwargs)
-        for obs, next_obs, action, reward, done, timeout in stock.stretches(buffer):
+        for obs, next_obs, action, reward, done, timeout, reset in stock.stretches(buffer):
             if new.n_steps == 1:
                 timeout = (timeout > 0) & new.handle_timeout_termination
-                rows = obs, action, reward, next_obs, (done > 0) & ~timeout, timeout
+                terminated = (done > 0) & ~timeout
+                rows = obs, action, reward, next_obs, terminated, (timeout | reset) & ~terminated
                 *by_env, truncated = tree_map(lambda array: array.swapaxes(0, 1), rows)
                 new.flush().extend(*by_env, truncated=truncated)
                 continue
-            # n-step returns must not span a reset, which only `add` notices.
             for step in range(len(reward)):
                 infos = [{"TimeLimit.truncated": flag} for flag in timeout[step]]
                 before, after = stock.pick((obs, next_obs), step)

@@ -62,8 +62,11 @@ class PrioritizedReplayCallback(BaseCallback):
                 f"The agent's gamma is {gamma}, but its buffer's is {buffer.gamma}. Pass the same "
                 "gamma to the agent and in replay_buffer_kwargs."
             )
-        if self.locals.get("reset_num_timesteps"):
+        # SB3 sets these flags whenever it resets the envs, and an off-policy agent never clears them.
+        starts = self.model._last_episode_starts  # noqa: SLF001
+        if starts is not None and starts.any():
             buffer.flush().end_episodes()
+            starts[:] = False
         self._next_log = 0
 
     def _on_step(self) -> bool:

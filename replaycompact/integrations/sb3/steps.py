@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
 from ...store import Write
-from . import stock
+from . import resets, stock
 
 _GATHERED_STEPS, _GATHERED_BYTES = 64, 1 << 20
 _NAMES = "obs", "action", "reward", "next_obs", "done"
@@ -41,10 +41,12 @@ def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -
 
 @dataclass
 class History:
-    """What n-step returns need to know of earlier steps."""
+    """What a step needs to know of earlier ones."""
 
-    next_obs: np.ndarray | None = None  # the last step's, as bytes `[envs, ...]`
+    # The last step's, as a list of `[envs, ...]` arrays. It is empty if that step may be lost.
+    next_obs: Any = None
     largest_reward: float = 0.0
+    done: bytes = b""  # the last step's, a byte for each env
 
 
 class Writer:
@@ -71,6 +73,11 @@ class Writer:
             *np.zeros((2, *lead), bool),
         )
         self._count = 0  # the steps that wait in them
+        # Each step's `obs` and `next_obs` in them, as lists of views.
+        both = [tree_leaves(self._arrays[field]) for field in (0, 3)]
+        self._observations = [
+            [[array[step] for array in arrays] for arrays in both] for step in range(self._limit)
+        ]
         self._first = tree_map(lambda array: torch.from_numpy(array[0]), self._arrays)
         # For each span of steps written so far: views of it, and the `Write` that reads them.
         self._spans: dict[Any, tuple[Any, Write | None]] = {}
@@ -98,16 +105,42 @@ class Writer:
                 o[step], a[step], r[step], n[step], d[step] = obs, action, reward, next_obs, done
             else:
                 self._check_and_copy((obs, action, reward, next_obs, done), shapes, in_place)
+            history, done = self._history, terminated[step].tobytes()
             truncated[step] = timeouts or False
             if timeouts:
                 terminated[step] &= ~truncated[step]
+            if in_place:
+                before, after = _leaves(all_obs, obs), _leaves(all_obs, next_obs)
+            else:
+                before, after = self._observations[step]
+            if history.next_obs is not None and not resets.same(history.next_obs, before):
+                self._end_abandoned(resets.jumped(history.next_obs, before))
 
+            # If Ctrl-C loses this step, the next one continues no episode.
+            history.next_obs, history.done = [], b""
             if self._limit > 1:
                 self._count += 1
-            elif self._replay.n_step > 1:
-                self._add_n_step()
             else:
+                if self._replay.n_step > 1:
+                    largest = float(abs(self._arrays[2]).max())
+                    history.largest_reward = max(history.largest_reward, largest)
                 self._add_now((obs, next_obs) if in_place else None)
+            history.next_obs, history.done = [array.copy("K") for array in after], done
+
+    def _end_abandoned(self, jumped: np.ndarray) -> None:
+        """End the episodes that this step does not continue.
+
+        SB3 resets its envs for a new `learn()` and tells no buffer, but the observations jump.
+        """
+        if self._history.done:
+            jumped &= ~np.frombuffer(self._history.done, bool)
+        if not jumped.any():
+            return
+        if self._count:
+            terminated, truncated = (flags[self._count - 1] for flags in self._arrays[4:])
+            truncated |= jumped & ~terminated
+        else:
+            self._replay.end_episodes(jumped)
 
     def _check_and_copy(self, values: tuple[Any, ...], shapes: Any, in_place: bool) -> None:
         for name, array, value in zip(_NAMES, self._arrays, values, strict=False):
@@ -139,6 +172,7 @@ class Writer:
                 self._extend(start, self._count)
         except Exception:
             # A retention policy that raises would do so again, and forbid even a save.
+            self._history.next_obs, self._history.done = [], b""
             self._count, self._added_before = 0, None
             raise
         self._count, self._added_before = 0, None
@@ -174,22 +208,9 @@ class Writer:
         obs, next_obs = observations or (obs, next_obs)
         self._replay.add(obs, action, reward, next_obs, terminated, truncated=truncated)
 
-    def _add_n_step(self) -> None:
-        """Write one step, having ended the episodes that it does not continue.
 
-        SB3 resets its envs for a new `learn()` and tells no buffer, but the observations jump.
-        """
-        history, (obs, _, reward, next_obs, _, _) = self._history, self._arrays
-        if (
-            history.next_obs is not None
-            and (jumped := (history.next_obs != _bytes(obs)).any(1)).any()
-        ):
-            self._replay.end_episodes(jumped)
-        history.largest_reward = max(history.largest_reward, float(abs(reward).max()))
-        # No byte equals -1, so if Ctrl-C loses this step, the next counts as a jump in every env.
-        history.next_obs = np.full((self._replay.num_envs, 1), -1)
-        self._add_now()
-        history.next_obs = _bytes(next_obs)
+def _leaves(arrays: Any, value: Any) -> list[np.ndarray]:
+    return [value[key] for key in arrays] if type(arrays) is dict else [value]
 
 
 def _alike(array: Any, value: Any) -> bool:
@@ -218,9 +239,3 @@ def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = Fals
             raise ValueError(f"{name} has shape {list(value.shape)}. Pass {list(shape)}.")
         value = value.reshape(shape)
     array[step] = value
-
-
-def _bytes(arrays: Any) -> np.ndarray:
-    """A copy of the first step, as a row of bytes for each env, in which NaN equals itself."""
-    rows = [array[0].reshape(array.shape[1], -1).view(np.uint8) for array in tree_leaves(arrays)]
-    return np.concatenate(rows, axis=1)

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
 from ...frames.codec import FrameCodec
-from .options import NO_HINDSIGHT
+from . import resets
 
 _CHUNK_BYTES = 1 << 26
 
@@ -51,12 +50,10 @@ def zeros(lead: tuple[int, ...], space: Any) -> Any:
 
 def settings_of(buffer: Any) -> dict[str, Any]:
     """The constructor's arguments for a buffer like this stock one."""
-    if isinstance(buffer, HerReplayBuffer):
-        raise TypeError(f"buffer is a {type(buffer).__name__}. {NO_HINDSIGHT}")
     if not isinstance(buffer, buffers.ReplayBuffer) or "observations" not in vars(buffer):
         raise TypeError(
             f"buffer is a {type(buffer).__name__}. Pass one of SB3's own: a ReplayBuffer, "
-            "DictReplayBuffer or NStepReplayBuffer."
+            "DictReplayBuffer, NStepReplayBuffer or HerReplayBuffer."
         )
     names = ["observation_space", "action_space", "device", "n_envs"]
     names += ["optimize_memory_usage", "handle_timeout_termination", "n_steps", "gamma"]
@@ -64,21 +61,32 @@ def settings_of(buffer: Any) -> dict[str, Any]:
     return settings | {"buffer_size": buffer.buffer_size * buffer.n_envs}
 
 
-def stretches(buffer: buffers.ReplayBuffer) -> Iterator[tuple[Any, ...]]:
-    """Its `obs, next_obs, action, reward, done, timeout`, as `[steps, envs, ...]`, oldest first."""
+def oldest_first(buffer: buffers.ReplayBuffer) -> np.ndarray:
+    """The slots that hold its steps."""
     size, shared = buffer.buffer_size, buffer.optimize_memory_usage
     # When both observations share an array, the newest next_obs has replaced the oldest obs.
-    order = (buffer.pos + np.arange(shared, size)) % size if buffer.full else np.arange(buffer.pos)
+    return (buffer.pos + np.arange(shared, size)) % size if buffer.full else np.arange(buffer.pos)
+
+
+def stretches(buffer: buffers.ReplayBuffer) -> Iterator[tuple[Any, ...]]:
+    """Its `obs, next_obs, action, reward, done, timeout`, as `[steps, envs, ...]`, oldest first.
+
+    Last comes where the env was reset after the step, as the next observation shows.
+    """
+    order = oldest_first(buffer)
     step_bytes = 2 * sum(array[0].nbytes for array in tree_leaves(buffer.observations))
     count = max(1, _CHUNK_BYTES // step_bytes)
     for start in range(0, len(order), count):
         slots = order[start : start + count]
-        if shared:
-            next_obs = buffer.observations[(slots + 1) % size]
-        else:
-            next_obs = pick(buffer.next_observations, slots)
+        following = pick(buffer.observations, (slots + 1) % buffer.buffer_size)
+        shared = buffer.optimize_memory_usage
+        next_obs = following if shared else pick(buffer.next_observations, slots)
+        pair = (
+            [a.reshape(-1, *a.shape[2:]) for a in tree_leaves(o)] for o in (next_obs, following)
+        )
+        reset = resets.jumped(*pair).reshape(len(slots), -1)
         rest = (buffer.actions, buffer.rewards, buffer.dones, buffer.timeouts)
-        yield pick(buffer.observations, slots), next_obs, *pick(rest, slots)
+        yield pick(buffer.observations, slots), next_obs, *pick(rest, slots), reset
 
 
 def pick(arrays: Any, index: Any) -> Any:

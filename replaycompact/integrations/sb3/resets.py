@@ -1,0 +1,39 @@
+"""Noticing a reset that nobody announced: a step's `obs` is not the last one's `next_obs`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+_SMALL = 1024  # bytes, below which comparing a copy is quicker than a call to NumPy
+
+
+def same(last: Any, obs: list[np.ndarray]) -> bool:
+    """A quick test. If it fails, `jumped` has the answer."""
+    if type(last) is not list or len(last) != len(obs):
+        return False
+    for old, new in zip(last, obs, strict=True):
+        if old.nbytes < _SMALL:
+            if old.tobytes() != new.tobytes():
+                return False
+        elif not np.array_equal(_bits(old), _bits(new)):
+            return False
+    return True
+
+
+def jumped(last: Any, obs: list[np.ndarray]) -> np.ndarray:
+    """Which envs differ between two lists of `[envs, ...]` arrays. All do if `last` is empty."""
+    envs = len(obs[0])
+    if type(last) is not list:  # an earlier release saved a row of bytes for each env
+        rows = [np.ascontiguousarray(part).reshape(envs, -1).view(np.uint8) for part in obs]
+        return (last != np.concatenate(rows, axis=1)).any(1)
+    differ = np.full(envs, not last)
+    for old, new in zip(last, obs, strict=False):
+        differ |= (_bits(old) != _bits(new)).any(tuple(range(1, new.ndim)))
+    return differ
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    """A view in which NaN equals itself."""
+    return array.view(f"u{array.itemsize}")
