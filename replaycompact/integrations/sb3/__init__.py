@@ -7,5 +7,6 @@ optional.require("stable_baselines3", "sb3")
 
 from .buffer import PrioritizedReplayBuffer
 from .callback import PrioritizedReplayCallback
+from .hindsight import PrioritizedHerReplayBuffer
 
-__all__ = ["PrioritizedReplayBuffer", "PrioritizedReplayCallback"]
+__all__ = ["PrioritizedHerReplayBuffer", "PrioritizedReplayBuffer", "PrioritizedReplayCallback"]

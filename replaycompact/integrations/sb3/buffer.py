@@ -26,7 +26,7 @@ from ...buffer import ReplayBuffer
 from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
-from ...retention import KeepNewest, KeepRandom, Retention
+from ...retention import KeepAll, KeepNewest, KeepRandom, Retention
 from . import options, samples, steps, stock, tracing
 from .attributes import StockAttributes
 
@@ -56,6 +56,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         seed: For draws. By default it is drawn at first use from NumPy's global generator,
             which SB3 seeds.
     """
+
+    _relabels = False  # whether it does a HerReplayBuffer's work
 
     def __init__(
         self,
@@ -117,6 +119,7 @@ class PrioritizedReplayBuffer(StockAttributes):
             seed=0 if seed is None else seed,
             **self._options,
         )
+        self._check(probe)
         self._row_bytes = stock.held_bytes(probe)
         self._history = steps.History()
         # Each live batch's feedback, by the id of its keys. It refers back to this buffer, so a
@@ -125,14 +128,19 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._latest = 0  # that id for the latest batch
         self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
 
+    def _check(self, probe: ReplayBuffer) -> None:
+        """Refuse options that a subclass cannot serve, given a small buffer that has them."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        if issubclass(cls, HerReplayBuffer):
+        if issubclass(cls, HerReplayBuffer) and not cls._relabels:
             raise TypeError(f"{cls.__name__} is also a HerReplayBuffer. {options.NO_HINDSIGHT}")
         super().__init_subclass__(**kwargs)
 
     @classmethod
     def from_sb3(cls, buffer: buffers.ReplayBuffer, **kwargs: Any) -> Self:
         """A copy of a stock buffer's transitions, with its settings unless `kwargs` differ."""
+        if isinstance(buffer, HerReplayBuffer) and not cls._relabels:
+            raise TypeError(f"buffer is a {type(buffer).__name__}. {options.NO_HINDSIGHT}")
         new = cls(**stock.settings_of(buffer) | kwargs)
         for obs, next_obs, action, reward, done, timeout, reset in stock.stretches(buffer):
             if new.n_steps == 1:
@@ -180,13 +188,16 @@ class PrioritizedReplayBuffer(StockAttributes):
             add_note(error, "The capacity is the agent's buffer_size.")
             raise
         if self._saved is not None:
-            replay.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, self._saved))
+            self._load(replay, self._saved)
         # A step that overflows float16 is refused, and must not take gathered ones with it.
         gathers = torch.float16 not in (self._options["storage_dtypes"] or {}).values()
         writer = steps.Writer(replay, *self._spaces, self._history, gathers=gathers)
         # In one statement, so that Ctrl-C cannot drop the loaded rows before they have a home.
         self._writer, self._saved = writer, None
         return writer
+
+    def _load(self, replay: ReplayBuffer, saved: dict[str, Any]) -> None:
+        replay.load_state_dict(tree_map_only(np.ndarray, torch.from_numpy, saved))
 
     def _slots(self) -> int:
         return (self.flush().capacity if "_writer" in vars(self) else self._capacity) // self.n_envs
@@ -235,7 +246,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         if n_step and not len(replay):
             # An agent may train before any return is whole. SB3 also serves shorter ones then.
             replay.end_episodes()
-        batch = self._served(replay.sample(batch_size), env)
+        batch = self._served(self._draw(replay, batch_size), env)
         drawn = samples.samples_of(batch, discounts=n_step)
         if self.auto_priorities:
             feedback = tracing.Feedback(batch.key, batch.weight, self._update)
@@ -249,6 +260,9 @@ class PrioritizedReplayBuffer(StockAttributes):
         if self._unanswered > _UNANSWERED_DRAWS and not self._warned_unanswered:
             self._warn_unanswered()
         return drawn
+
+    def _draw(self, replay: ReplayBuffer, batch_size: int) -> Batch:
+        return replay.sample(batch_size)
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`.
@@ -317,7 +331,9 @@ class PrioritizedReplayBuffer(StockAttributes):
     def _warn_unanswered(self) -> None:
         self._warned_unanswered = True
         priority, retention = self._options["priority"], self._options["retention"]
-        if isinstance(priority, Uniform) and isinstance(retention, KeepNewest | KeepRandom):
+        if isinstance(priority, Uniform) and isinstance(
+            retention, KeepNewest | KeepRandom | KeepAll
+        ):
             return
         cause = "auto_priorities is False."
         if self.auto_priorities:

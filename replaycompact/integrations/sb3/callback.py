@@ -62,7 +62,7 @@ class PrioritizedReplayCallback(BaseCallback):
                 f"The agent's gamma is {gamma}, but its buffer's is {buffer.gamma}. Pass the same "
                 "gamma to the agent and in replay_buffer_kwargs."
             )
-        # SB3 sets these flags whenever it resets the envs, and an off-policy agent never clears them.
+        # SB3 sets these whenever it resets the envs, and an off-policy agent never clears them.
         starts = self.model._last_episode_starts  # noqa: SLF001
         if starts is not None and starts.any():
             buffer.flush().end_episodes()

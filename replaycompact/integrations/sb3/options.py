@@ -11,18 +11,15 @@ import torch
 from ...base import checks
 from ...frames.options import SharedFrames
 from ...priority import LossAdjusted, Proportional, Uniform
-from ...retention import KeepNewest, KeepRandom, KeepTop
+from ...retention import KeepAll, KeepNewest, KeepRandom, KeepTop
 from ...store import memory
 
-NO_HINDSIGHT = (
-    "Hindsight replay (HER) relabels goals from whole episodes at each draw, but compaction keeps "
-    "single rows, and a relabelled row's TD error is not the stored row's. Use HerReplayBuffer."
-)
+NO_HINDSIGHT = "Hindsight replay (HER) has a class of its own. Use PrioritizedHerReplayBuffer."
 _HINDSIGHT_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env"}
 # The first of each is the default.
 _KINDS: dict[str, tuple[type, ...]] = {
     "priority": (Proportional, LossAdjusted, Uniform),
-    "retention": (KeepTop, KeepRandom, KeepNewest),
+    "retention": (KeepTop, KeepRandom, KeepNewest, KeepAll),
 }
 
 
@@ -33,7 +30,8 @@ def refuse_unknown(unknown: Mapping[str, Any]) -> None:
         raise TypeError(
             f"replay_buffer_kwargs has {dict(unknown)}. Pass only priority, retention, frames, "
             "n_steps, gamma, auto_priorities, storage_device, storage_dtypes, "
-            "handle_timeout_termination or seed. A policy's settings go inside it, as in "
+            "handle_timeout_termination or seed, and for hindsight, HerReplayBuffer's options. "
+            "A policy's settings go inside it, as in "
             "priority={'alpha': 0.7}."
         )
 
@@ -47,8 +45,11 @@ def discount(n_steps: int, gamma: float | None) -> float | None:
     return None if gamma is None else checks.real("gamma", gamma, 0, 1)
 
 
-def policy(name: str, value: Any) -> Any:
-    """The policy that a dict such as `{"kind": "KeepRandom", "recent": 0.1}` stands for."""
+def policy(name: str, value: Any, **defaults: Any) -> Any:
+    """The policy that a dict such as `{"kind": "KeepRandom", "recent": 0.1}` stands for.
+
+    It has those `defaults` that its kind takes.
+    """
     kinds = {kind.__name__: kind for kind in _KINDS[name]}
     if value is not None and not isinstance(value, Mapping):
         return value
@@ -60,7 +61,7 @@ def policy(name: str, value: Any) -> Any:
         raise TypeError(
             f"{name} has {extra}, which {kind} does not take. Pass only {['kind', *known]}."
         )
-    return kinds[kind](**settings)
+    return kinds[kind](**{key: defaults[key] for key in known if key in defaults} | settings)
 
 
 def shared_frames(frames: Any, optimize_memory_usage: bool) -> Any:

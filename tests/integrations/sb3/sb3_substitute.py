@@ -1,12 +1,13 @@
-"""A pytest plugin that makes SB3's own tests use `PrioritizedReplayBuffer`."""
+"""A pytest plugin that makes SB3's own tests use our buffers."""
 
 from collections import Counter
 
 import numpy as np
 import pytest
+import stable_baselines3
 from stable_baselines3.common import buffers, off_policy_algorithm
 
-from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
+from replaycompact.integrations.sb3 import PrioritizedHerReplayBuffer, PrioritizedReplayBuffer
 
 # By how a test's name begins. Each must fail, so that this list cannot hide one that passes.
 CANNOT_APPLY = {
@@ -45,6 +46,10 @@ class NStepReplayBuffer(ReplayBuffer):
         super().__init__(*args, n_steps=n_steps, gamma=gamma, **kwargs)
 
 
+class HerReplayBuffer(PrioritizedHerReplayBuffer, ReplayBuffer):
+    """`load_replay_buffer` wants a subclass of what it knows as ReplayBuffer."""
+
+
 SUBSTITUTES = {cls.__name__: cls for cls in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)}
 
 
@@ -55,6 +60,7 @@ def pytest_collection():
     with pytest.MonkeyPatch.context() as patch:
         for name, cls in SUBSTITUTES.items():
             patch.setattr(buffers, name, cls)
+        patch.setattr(stable_baselines3, "HerReplayBuffer", HerReplayBuffer)
         return (yield)
 
 

@@ -387,7 +387,7 @@ def test_bad_settings_are_refused_at_once(settings, message):
         PrioritizedReplayBuffer(10, BOX, BOX, **settings)
 
 
-def test_hindsight_replay_is_refused():
+def test_hindsight_replay_is_left_to_its_own_class():
     her = sb3.HerReplayBuffer
     model = sb3.DQN("MultiInputPolicy", BitFlippingEnv(3), replay_buffer_class=her, buffer_size=9)
     with pytest.raises(TypeError, match="Hindsight replay"):

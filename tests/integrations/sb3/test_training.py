@@ -8,6 +8,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from integrations.sb3 import bit_flipping
 from integrations.sb3.train import RECIPES
 from replaycompact.integrations.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
 
@@ -46,3 +47,16 @@ def test_four_of_five_seeds_solve_through_ten_compactions(name, goal):
         )
         solved += score >= goal and compactions >= 10
     assert solved >= 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("goals", [4, 0], ids=["hindsight", "none"])
+def test_15_bits_are_flipped_with_hindsight_and_not_without(goals):
+    rates = []
+    for seed in range(5):
+        model = bit_flipping.train(bits=15, goals=goals, seed=seed)
+        rates.append(bit_flipping.success_rate(model, bits=15))
+        compactions = model.replay_buffer.store.stats()["compactions"]
+        print(f"n_sampled_goal={goals}, seed {seed}: {rates[-1]:.1%}, {compactions} compactions")
+        assert compactions >= 10
+    assert sorted(rates)[1] >= 0.95 if goals else max(rates) < 0.1
