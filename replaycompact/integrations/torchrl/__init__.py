@@ -7,19 +7,31 @@ from typing import Any
 
 import torch
 
-from ...base import optional
+from ...base import checks, optional
 from ...priority import Priority, Proportional
-from ...retention import Retention
+from ...retention import KeepTop, Retention
 
 optional.require("torchrl", "torchrl")
 
 from torchrl.data import TensorDictReplayBuffer
 
+from .buffer import CompactingReplayBuffer
 from .sampler import CompactingSampler
+from .slices import CompactingSliceSampler
 from .storage import CompactingStorage
 from .writer import CompactingWriter
 
-__all__ = ["CompactingSampler", "CompactingStorage", "CompactingWriter", "make_replay_buffer"]
+__all__ = [
+    "CompactingSampler",
+    "CompactingSliceSampler",
+    "CompactingStorage",
+    "CompactingWriter",
+    "make_replay_buffer",
+]
+
+_SLICE_OPTIONS = ("traj_key", "end_key", "truncated_key", "init_key", "strict_length", "pad_output")
+# By default rows stay in runs of this many slices, so that most offsets outlast a compaction.
+_SLICES_TO_A_RUN = 4
 
 
 def make_replay_buffer(
@@ -33,6 +45,7 @@ def make_replay_buffer(
     reduction: str = "max",
     device: torch.device | str = "cpu",
     ndim: int = 1,
+    slice_len: int | None = None,
     seed: int | None = None,
     backend: str | None = None,
     **options: Any,
@@ -44,7 +57,10 @@ def make_replay_buffer(
         priority: In place of those three, such as `rc.LossAdjusted()`.
         retention, device, ndim, seed, backend: As for `CompactingStorage`.
         reduction: As for `CompactingSampler`.
-        options: For `TensorDictReplayBuffer`: `batch_size`, `prefetch`, `transform` and so on.
+        slice_len: Draw slices of this many consecutive steps. `retention` is then
+            `rc.KeepTop(run=4 * slice_len)` by default.
+        options: Those of `CompactingSliceSampler`, and for `TensorDictReplayBuffer`: `batch_size`,
+            `prefetch`, `transform` and so on.
     """
     given: dict[str, Any] = {"alpha": alpha, "beta": beta, "eps": eps}
     given = {name: value for name, value in given.items() if value is not None}
@@ -54,6 +70,17 @@ def make_replay_buffer(
         )
     if given:
         priority = Proportional(**{"eps": 1e-8, **given}, normalize="buffer")
+    slicing = {name: options.pop(name) for name in _SLICE_OPTIONS if name in options}
+    if slice_len is not None:
+        sampler: CompactingSampler = CompactingSliceSampler(
+            slice_len, reduction=reduction, **slicing
+        )
+        checks.integer("capacity", capacity, slice_len, why=", which is slice_len")
+        retention = KeepTop(run=_SLICES_TO_A_RUN * slice_len) if retention is None else retention
+    elif slicing:
+        raise ValueError(f"{slicing} is given, but only slices use it. Pass slice_len too.")
+    else:
+        sampler = CompactingSampler(reduction=reduction)
     storage = CompactingStorage(
         capacity,
         device=device,
@@ -63,7 +90,6 @@ def make_replay_buffer(
         seed=seed,
         backend=backend,
     )
-    sampler = CompactingSampler(reduction=reduction)
-    return TensorDictReplayBuffer(
+    return CompactingReplayBuffer(
         storage=storage, sampler=sampler, writer=CompactingWriter(), **options
     )

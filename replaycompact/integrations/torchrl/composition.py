@@ -30,8 +30,8 @@ def adapt(buffer: Any, ndim: int) -> None:
         )
     if not isinstance(buffer._sample_unit, Transition | None):
         raise TypeError(
-            f"sample_unit is a {type(buffer._sample_unit).__name__}, but {UNORDERED}. Store each "
-            "sequence as one row instead."
+            f"sample_unit is a {type(buffer._sample_unit).__name__}, but {UNORDERED}. Use "
+            "make_replay_buffer(..., slice_len=), or store each sequence as one row."
         )
     if buffer._dim_extend not in (None, ndim - 1):
         raise ValueError(
@@ -52,7 +52,8 @@ def check_parts(buffer: Any) -> None:
         raise TypeError(
             f"sampler is a {type(buffer._sampler).__name__}, which goes by slot, but {UNORDERED} "
             "and a slot changes hands. Pass sampler=CompactingSampler(), with "
-            "priority=rc.Uniform() on the storage for uniform draws, or use make_replay_buffer."
+            "priority=rc.Uniform() on the storage for uniform draws, or use make_replay_buffer, "
+            "whose slice_len= draws slices."
         )
     if not getattr(buffer._writer, "_goes_by_key", False):
         raise TypeError(

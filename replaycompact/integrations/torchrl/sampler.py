@@ -58,12 +58,15 @@ class CompactingSampler(PrioritizedSampler):
     def _store(self) -> RowStore:
         return self._using(None).table.store
 
-    def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[Any, Tensor]]:
         storage, size = self._using(storage), checks.integer("batch_size", batch_size, 1, 2**30)
         if (generator := self._rng) is not None:
             self._store.reseed(
                 torch.randint(2**62, (), generator=generator, device=generator.device)
             )
+        return self._draw(storage, size)
+
+    def _draw(self, storage: CompactingStorage, size: int) -> tuple[Tensor, dict[Any, Tensor]]:
         index, weight = storage.table.draw(size)
         return index, {"priority_weight": weight}
 

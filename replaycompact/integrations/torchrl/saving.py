@@ -12,6 +12,7 @@ from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import Snapshot, parsing, whole
 from .structure import Node, Structure
 from .table import FIRST_INDEX, Table
+from .trajectories import END_FIELDS
 
 _FILE = "rows.zip"
 
@@ -20,7 +21,7 @@ def capture(table: Table) -> Snapshot:
     """Hold the store's lock from now until the snapshot has been read."""
     snapshot, structure = stores.capture(table.store), table.structure
     described = {"base": table.base, "nodes": structure.nodes, "words": structure.words}
-    snapshot.settings["torchrl"] = described
+    snapshot.settings["torchrl"] = described | ({"by_env": True} if table.by_env else {})
     return snapshot
 
 
@@ -33,16 +34,23 @@ def restore(snapshot: Snapshot, choices: Choices) -> Table:
         }
         structure = Structure(nodes, list(saved["words"]))
         base = whole("base", saved["base"], FIRST_INDEX)
+        by_env = bool(saved.get("by_env"))
     store = stores.restore(snapshot, choices)
     columns = {name for name, node in nodes.items() if node.kind in ("tensor", "text")}
-    stored = set(store.layout.fields if store.layout else ())
-    snapshot.require(store.envs == 1 and columns == stored, "its entries do not match its rows")
-    return Table(store, structure, base)
+    stored = set(store.layout.fields if store.layout else ()) - {*END_FIELDS}
+    fits = (store.envs == 1 or by_env) and columns == stored
+    snapshot.require(fits, "its entries do not match its rows")
+    counts = store.state.counts, store.state.lengths
+    snapshot.require(
+        all((n == n[0]).all() for n in counts), "its envs have unequal numbers of rows"
+    )
+    return Table(store, structure, base, by_env)
 
 
 def load_into(storage: Any, snapshot: Snapshot) -> None:
-    storage.table = restore(snapshot, stores.choices_of(storage.table.store))
-    storage.max_size = storage.table.store.state.capacity
+    table = restore(snapshot, stores.choices_of(storage.table.store))
+    storage.check_table(table, storage.slice_len, "The saved retention")
+    storage.table, storage.max_size = table, table.store.state.capacity
 
 
 class Checkpointer(StorageCheckpointerBase):

@@ -21,8 +21,9 @@ from ...retention import Retention, default_retention
 from ...store import RowStore
 from ...store.stats import stats
 from . import composition, saving
-from .structure import ROOT
+from .structure import ROOT, Structure, column_name
 from .table import FIRST_INDEX, Table
+from .trajectories import Trajectories, check_runs
 
 # `TensorDictReplayBuffer` writes these into every batch, so they are no part of a row.
 _ADDED = ("index", "priority_weight")
@@ -44,6 +45,9 @@ class CompactingStorage(Storage):
     """
 
     _default_checkpointer = saving.Checkpointer
+    # A `CompactingSliceSampler` sets these.
+    slice_len: int | None = None
+    trajectories = Trajectories()
 
     def __init__(
         self,
@@ -69,6 +73,27 @@ class CompactingStorage(Storage):
     def attach(self, buffer: Any) -> None:
         composition.adapt(buffer, self.ndim)
         self._attaching = buffer
+
+    def serve_slices(self, length: int, trajectories: Trajectories) -> None:
+        """Keep each env's steps in order from now on, or say why that cannot be."""
+        if (length, trajectories) != (self.slice_len, self.trajectories):
+            self.check_table(self.table, length, "retention")
+            self.slice_len, self.trajectories = length, trajectories
+
+    def check_table(self, table: Table, slice_len: int | None, policy: str) -> None:
+        """Refuse rows that this storage could not go on from. `policy` names their retention."""
+        if table.by_env and self.ndim != 2:
+            raise ValueError(
+                "ndim is 1, but the saved rows came as [envs, time]. Make the buffer with ndim=2."
+            )
+        if slice_len is None:
+            return
+        check_runs(table.store, slice_len, policy)
+        if self.ndim == 2 and table.written and not table.by_env:
+            raise ValueError(
+                f"slice_len is {slice_len}, but these rows were stored with no record of their "
+                "envs. Extend a new buffer that has slice_len with the [envs, time] batches."
+            )
 
     @property
     def checkpointer(self) -> saving.Checkpointer:
@@ -153,12 +178,7 @@ class CompactingStorage(Storage):
         table, old = self.table, self.table.store
         # Later indices follow the earlier ones, so that a late update reaches no new row.
         base = table.base + table.written
-        seed = old.seed ^ (base - FIRST_INDEX)
-        store = RowStore(
-            self.max_size, 1, self.device, old.priority, old.retention, seed, old.backend
-        )
-        store.set_beta(old.beta)
-        self.table = Table(store, base=base)
+        self.table = Table(_like(old, self.max_size, 1, old.seed ^ (base - FIRST_INDEX)), base=base)
 
     @property
     def shape(self) -> torch.Size:
@@ -214,7 +234,14 @@ def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
     """Store rows that have that many leading axes, and return their indices in that shape."""
     buffer, table = composition.check_buffers(storage), storage.table
     data = _stacked(data) if axes and isinstance(data, list) else data
+    ordered = storage.slice_len is not None or (table.store.retention.run or 1) != 1
+    by_env = table.by_env or (ordered and storage.ndim == 2 and not table.written)
     if is_tensor_collection(data):
+        if by_env and data.ndim < axes:
+            raise ValueError(
+                f"data has batch_size {list(data.batch_size)}, but ndim is 2. Pass [envs, time], "
+                "or make the buffer with ndim=1 for one env or for whole trajectories."
+            )
         if axes and not data.ndim:
             raise ValueError("data has batch_size []. Give it a batch axis, or pass it to add.")
         axes = min(axes, data.ndim)
@@ -222,11 +249,20 @@ def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
     lead = _batch_shape(columns, axes)
     if not (count := lead.numel()):
         return torch.empty(lead, dtype=torch.int64, device=storage.device)
+    if storage.slice_len is not None or table.store.retention.run == "episode":
+        storage.trajectories.check_entries(columns)
+    if storage.slice_len is not None and (further := nodes[ROOT].shape):
+        raise ValueError(
+            f"data has batch_size {[*lead, *further]}, but slices need a row for each step. Pass "
+            "[time], or make the buffer with ndim=2 and pass [envs, time]."
+        )
+    if by_env:
+        table = _table_by_env(storage, lead[0] if lead else 1)
     if axes == 2:
         # By time first, so that the newest rows are every env's newest.
         columns = {name: t.transpose(0, 1).flatten(0, 1) for name, t in columns.items()}
     rows = {name: t.unsqueeze(0) if axes else t[None, None] for name, t in columns.items()}
-    entry = None if buffer is None else _priority_column(buffer)
+    entry = None if buffer is None else column_name(buffer.priority_key)
     with table.store.lock:
         if count > 1 and entry in columns and table.compacts_for(count):
             # TorchRL reports a batch's errors only after the write. This write compacts, so it
@@ -234,13 +270,15 @@ def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
             sampler = composition.sampler_of(buffer)
             errors = one_each(columns[entry].detach(), torch.Size([count]), sampler.reduction)
             default = table.store.default_error()
-            index = table.append(nodes, rows, count, entry, errors)
+            index = table.append(nodes, rows, count, entry, storage.trajectories, errors)
             # Then the rows get the default, as new ones do, in case TorchRL never reports them
             # (`update_priority=False`). Indices of rows that are gone already are replaced by the
             # newest, since filtering them out would wait for a GPU.
             sampler.update_priority(index.where(table.holds(index), index[-1]), default)
         else:
-            index = table.append(nodes, rows, count, entry)
+            index = table.append(nodes, rows, count, entry, storage.trajectories)
+    if by_env:
+        storage.max_size = table.store.state.capacity
     return index if axes == 1 else index.view(lead[::-1]).t().contiguous()
 
 
@@ -258,10 +296,28 @@ def one_each(errors: Tensor, shape: torch.Size, reduction: str) -> Tensor:
     return _reduce(errors.reshape(shape.numel(), -1), reduction, dim=1)
 
 
-def _priority_column(buffer: Any) -> str:
-    """The name of the column that holds a buffer's `priority_key`."""
-    key = buffer.priority_key
-    return ROOT + "".join([f"[{part!r}]" for part in ((key,) if isinstance(key, str) else key)])
+def _table_by_env(storage: CompactingStorage, envs: int) -> Table:
+    """The storage's table, with a lane for each env. The first batch says how many there are."""
+    table, old = storage.table, storage.table.store
+    if table.written and envs != old.envs:
+        raise ValueError(
+            f"data has {envs} envs on its first axis, but the stored rows have {old.envs}, and "
+            "each env's steps are joined to its earlier ones. Pass the same envs in every batch."
+        )
+    if not table.written:
+        needed = envs * (storage.slice_len or 1)
+        checks.integer("capacity", storage.max_size, needed, why=f", for data's {envs} envs")
+        store = _like(old, storage.max_size, envs, old.seed)
+        storage.table = Table(
+            store, Structure(words=table.structure.words), table.base, by_env=True
+        )
+    return storage.table
+
+
+def _like(old: RowStore, capacity: int, envs: int, seed: int) -> RowStore:
+    store = RowStore(capacity, envs, old.device, old.priority, old.retention, seed, old.backend)
+    store.set_beta(old.beta)
+    return store
 
 
 def _stacked(rows: list[Any]) -> Any:

@@ -39,6 +39,11 @@ _TENSOR, _TEXT = Node("tensor"), Node("text")
 ROOT = "data"
 
 
+def column_name(key: Any) -> str:
+    """The name of the column that holds a TensorDict's entry, whose key may be nested."""
+    return ROOT + "".join([f"[{part!r}]" for part in ((key,) if isinstance(key, str) else key)])
+
+
 @dataclass
 class Structure:
     """Each entry under the expression that reaches it, such as `data['next']['reward']`."""

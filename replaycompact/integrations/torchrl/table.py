@@ -1,4 +1,8 @@
-"""A one-lane row store, addressed as TorchRL addresses a storage."""
+"""A row store, addressed as TorchRL addresses a storage.
+
+It has one lane, or one for each env where the order of an env's steps matters. Lanes are always
+equally long, so either way the rows fill the first positions, and keys count up with no gaps.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,12 @@ from ...base.inputs import as_tensor
 from ...store import RowStore, Write
 from ...store.layout import Field, Layout
 from .structure import Node, Structure
+from .trajectories import END_FIELDS, Trajectories
 
 # TorchRL uses one integer both for `rb[3]` and to name a row in a later update. Ours are told
 # apart by size: a slot is below 2^31, and a row's `index` is its key plus at least this.
 FIRST_INDEX = 10**12
+NO_ROW = FIRST_INDEX - 1  # the index of padding, which updates skip
 
 
 @dataclass
@@ -28,6 +34,7 @@ class Table:
     store: RowStore
     structure: Structure = field(default_factory=Structure)
     base: int = FIRST_INDEX  # the index of key 0
+    by_env: bool = False  # whether each env of `[envs, time]` batches has a lane
 
     # The last draw's columns and indices. TorchRL asks the sampler for indices and then the
     # storage for their rows, but the store gives both at once.
@@ -42,12 +49,12 @@ class Table:
     def written(self) -> int:
         if self._written is None:
             self.store.recover()
-            self._written = int(self.store.state.counts[0])
+            self._written = int(self.store.state.counts.sum())
         return self._written
 
     def compacts_for(self, count: int) -> bool:
         """Whether rows will move before the last of that many new ones is stored."""
-        return not self.store.state.ring and count > self.store.fill.room
+        return not self.store.state.ring and count > self.store.fill.room * self.store.envs
 
     def append(
         self,
@@ -55,11 +62,19 @@ class Table:
         columns: dict[str, Tensor],
         count: int,
         error_column: str | None,
+        rule: Trajectories,
         errors: Tensor | None = None,
     ) -> Tensor:
-        """Store `[1, count, ...]` columns and return their indices. `error_column` is optional."""
+        """Store `[1, count, ...]` columns, by time and then env, and return their indices."""
         store, layout, merged = self.store, self.store.layout, None
-        if layout is None or nodes != self.structure.nodes:
+        by_episode, has_ends = (
+            store.retention.run == "episode",
+            layout and END_FIELDS[0] in layout.fields,
+        )
+        if by_episode or has_ends:
+            never = torch.zeros((), dtype=torch.bool, device=store.device).expand(1, count)
+            columns |= dict.fromkeys(END_FIELDS, never)
+        if layout is None or nodes != self.structure.nodes or (by_episode and not has_ends):
             merged, layout = self.structure.merged(nodes), self._widened(columns, 2)
             for name, (_, (column,)) in layout.fields.items():
                 if name == error_column and name not in columns:
@@ -76,15 +91,33 @@ class Table:
             # `rb.extend(rb[:n])` passes views of the very rows that are about to move.
             own = store.state.rows.untyped_storage().data_ptr()
             sources = [t.clone() if t.untyped_storage().data_ptr() == own else t for t in sources]
+        steps = count // store.envs
+        if store.envs > 1:
+            sources = [t[0].unflatten(0, (steps, -1)).transpose(0, 1) for t in sources]
         if errors is not None:
-            errors = moved(errors.reshape(1, count).float(), store.device).contiguous()
+            errors = moved(errors.reshape(steps, -1).t().float(), store.device).contiguous()
         if merged is not None:
             self._adopt(merged, layout, error_column)
         written, self._written = self.written, None
         with store.lock:
-            (store.write if count == 1 else store.extend)(Write(sources, count, errors))
+            write = Write(sources, steps, errors)
+            if by_episode and self.compacts_for(count):
+                self._extend_marking_ends(write, steps, rule)
+            else:
+                (store.write if steps == 1 else store.extend)(write)
         first, self._written = self.base + written, written + count
         return torch.arange(first, first + count, device=store.device)
+
+    def _extend_marking_ends(self, write: Write, steps: int, rule: Trajectories) -> None:
+        """Write up to each compaction, so that it sees where all the stored episodes end."""
+        store, done = self.store, 0
+        while done < steps:
+            fill = store.fill
+            if not (room := fill.room if fill.exact else fill.slots - len(store) // store.envs):
+                rule.mark_ends(store)
+            stop = min(done + max(room, 1), steps)
+            store.extend(write.part(done, stop))
+            done = stop
 
     def overwrite(self, slots: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:
         """Replace these columns of some rows, which keep their indices and priorities."""
@@ -110,7 +143,7 @@ class Table:
         size, old = 0, {}
         if known is not None and layout is not known:
             size, added = len(store), [name for name in layout.fields if name not in known.fields]
-            if unknown := [name for name in added if name != error_column]:
+            if unknown := [name for name in added if name not in (error_column, *END_FIELDS)]:
                 warnings.warn(
                     f"The rows have the new entries {', '.join(unknown)}, which the {size:,} "
                     "stored rows lack. Those now hold zeros, or None for a string.",
@@ -155,6 +188,15 @@ class Table:
         self.drawn = columns, index.add_(self.base)
         return index, weight
 
+    def gather(self, keys: Tensor, index: Tensor) -> dict[str, Tensor]:
+        """The columns of these rows, which also wait in `drawn` for that `index`."""
+        store, layout = self.store, self.store.require_rows()
+        columns = layout.empty(len(keys), store.device)
+        weight, found = torch.empty_like(keys, dtype=torch.float32), torch.empty_like(keys)
+        store.get(keys, columns, weight, found)
+        self.drawn = columns, index
+        return dict(zip(layout.fields, columns, strict=True))
+
     def integers(self, index: Any) -> Tensor:
         """Indices, slots or a mask of all rows, as int64 on the store's device."""
         given = as_tensor("index", index)
@@ -176,7 +218,8 @@ class Table:
         state = self.store.state
         slots = index.where(index >= 0, state.capacity).clamp(max=state.capacity)
         keys = torch.where(index >= FIRST_INDEX, index - self.base, state.keys[slots])
-        return keys.masked_fill_(keys == -1, -2)  # an update to -1 would go uncounted
+        keys.masked_fill_(keys == -1, -2)  # an update to -1 would go uncounted
+        return keys.masked_fill_(index == NO_ROW, -1)
 
     def find(self, index: Tensor) -> Tensor:
         """The slots for indices or slots, with -1 where there is no such row."""

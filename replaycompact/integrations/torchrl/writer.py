@@ -49,7 +49,7 @@ class CompactingWriter(Writer):
         """The slot after the newest row, under the name that TorchRL's writers give it."""
         table = self._storage.table
         state = table.store.state
-        return table.written % state.slots if state.ring else len(table.store)
+        return table.written % state.capacity if state.ring else len(table.store)
 
     def _empty(self, empty_write_count: bool = True) -> None:
         if empty_write_count:

@@ -1,11 +1,13 @@
 """TorchRL's replay buffer, collector and losses, on a storage that is on a GPU."""
 
+import contextlib
 import pickle
 
 import numpy as np
 import pytest
 import torch
 
+import replaycompact as rc
 from tests.integrations import main_job
 from tests.integrations.main_job import OPTIONS, SLOTS, needs_cuda, on_triton, without_waiting
 
@@ -161,3 +163,22 @@ def test_what_is_saved_from_a_gpu_goes_on_there_or_on_the_host(tmp_path):
     assert [batch.device.type for batch in batches] == ["cuda", "cuda", "cpu"]
     for batch in batches:
         torch.testing.assert_close(batch.cpu().to_dict(), expected.to_dict())
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_slices_outlast_compactions_and_padded_ones_need_no_wait(strict):
+    options = {"strict_length": strict, "pad_output": not strict, "ndim": 2, "device": "cuda"}
+    rb = make_replay_buffer(32, slice_len=3, retention=rc.KeepTop(run="episode"), **options)
+    for start in range(0, 30, 6):
+        names = torch.arange(start, start + 6) + torch.tensor([[0], [100]])
+        rb.extend(TensorDict(name=names, episode=names // 5, batch_size=[2, 6]).cuda())
+    rb.sample(3)
+    with on_triton(), contextlib.nullcontext() if strict else without_waiting():
+        batch = rb.sample(48).view(-1, 3)
+        rb.update_tensordict_priority(batch.set("td_error", batch["name"].float()))
+    real = batch.get(("collector", "mask"), batch["name"] >= 0)
+    assert (
+        torch.equal(batch["name"].diff(), real[:, 1:].long()) and not batch["episode"].diff().any()
+    )
+    assert torch.equal(rb.storage.priorities(batch["index"][real]), batch["td_error"][real])
+    assert rb.storage.stats()["compactions"] > 2

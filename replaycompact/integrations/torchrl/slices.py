@@ -1,0 +1,226 @@
+"""Batches in the form of TorchRL's `SliceSampler`, drawn by priority."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...base import checks
+from ...base.inputs import as_tensor
+from ...samplers.on_torch import random_words
+from ...store import RowStore
+from .sampler import CompactingSampler
+from .storage import CompactingStorage
+from .structure import column_name
+from .table import NO_ROW, Table
+from .trajectories import Trajectories
+
+# Draws that fall on stretches too short for a slice are replaced from a further draw, which starts
+# at the first size and doubles. Its rows and their neighbours stay within the second.
+_FIRST_POOL, _MOST_KEYS, _MOST_POOLS = 256, 2**22, 16
+
+
+class CompactingSliceSampler(CompactingSampler):
+    """Draws `batch_size // slice_len` slices of consecutive steps, laid end to end.
+
+    A row is drawn by its priority, and then one of the whole slices that contain it, uniformly.
+    Every step has the drawn row's weight.
+
+    Args:
+        traj_key, end_key: The entries that tell trajectories apart, in place of TorchRL's usual.
+        truncated_key, init_key, strict_length, pad_output: As for TorchRL's `SliceSampler`.
+        reduction: As for `CompactingSampler`.
+    """
+
+    def __init__(
+        self,
+        slice_len: int,
+        *,
+        traj_key: Any = None,
+        end_key: Any = None,
+        truncated_key: Any = ("next", "truncated"),
+        init_key: Any = "is_init",
+        strict_length: bool = True,
+        pad_output: bool = False,
+        reduction: str = "max",
+    ) -> None:
+        super().__init__(reduction=reduction)
+        if pad_output and strict_length:
+            raise ValueError(
+                "pad_output is True, but with strict_length=True no slice is short. Pass "
+                "strict_length=False too."
+            )
+        self.slice_len, self.traj_key, self.end_key = slice_len, traj_key, end_key
+        self.truncated_key, self.init_key = truncated_key, init_key
+        self.strict_length, self.pad_output = strict_length, pad_output
+
+    @property
+    def slice_len(self) -> int:
+        return self._length
+
+    @slice_len.setter
+    def slice_len(self, value: int) -> None:
+        length = checks.integer("slice_len", value, 1, 2**30)
+        if self._storage is not None:
+            self._storage.serve_slices(length, self._storage.trajectories)
+        self._length = length
+
+    def register_storage(self, storage: CompactingStorage, *, new_buffer: bool = False) -> None:
+        storage.serve_slices(self._length, Trajectories(self.traj_key, self.end_key))
+        super().register_storage(storage, new_buffer=new_buffer)
+
+    def _draw(self, storage: CompactingStorage, size: int) -> tuple[Tensor, dict[Any, Tensor]]:
+        self.register_storage(storage)
+        table, length, store = storage.table, self._length, storage.table.store
+        if size % length:
+            raise ValueError(
+                f"batch_size is {size}, which counts steps. Pass a multiple of slice_len={length}."
+            )
+        with store.lock:
+            storage.trajectories.check_entries(store.require_rows().fields)
+            slices = _slices(store, storage.trajectories, size // length, length)
+            if self.strict_length:
+                slices = _made_whole(table, storage.trajectories, slices)
+            keys, weight, _ = slices
+            real = keys >= 0
+            first, last = torch.zeros_like(real), real.clone()
+            first[:, 0] = True
+            last[:, :-1] &= ~real[:, 1:]
+            # As in TorchRL, padding repeats the last real step.
+            steps = [
+                keys.where(real, keys.amax(1, True)),
+                weight[:, None] * real,
+                first,
+                last,
+                real,
+            ]
+            if not (self.strict_length or self.pad_output):
+                steps = [values[real] for values in steps]
+            keys, weight, first, last, real = (values.reshape(-1) for values in steps)
+            index = (keys + table.base).where(real, NO_ROW)
+            columns = table.gather(keys, index)
+
+        info = {"priority_weight": weight, **self._marks(columns, first, last)}
+        return index, info | ({("collector", "mask"): real} if self.pad_output else {})
+
+    def _marks(self, columns: dict[str, Tensor], first: Tensor, last: Tensor) -> dict[Any, Tensor]:
+        """The flags that stop value estimators and recurrent modules at each slice's edges."""
+        marks = {}
+        if (key := self.truncated_key) is not None:
+            done, terminated = (
+                flag if isinstance(key, str) else (*key[:-1], flag)
+                for flag in ("done", "terminated")
+            )
+            marks[key] = last[:, None]
+            marks[done] = _or(columns.get(column_name(done), marks[key]), last)
+            marks[terminated] = columns.get(column_name(terminated), torch.zeros_like(marks[key]))
+        if self.init_key is not None and (name := column_name(self.init_key)) in columns:
+            marks[self.init_key] = _or(columns[name], first)
+        return marks
+
+    def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """`priority` has an error for each step, or one for each slice."""
+        index, errors = self._using(storage).table.integers(index), as_tensor("priority", priority)
+        by_slice = errors.ndim and len(errors) * self._length == index.numel()
+        if by_slice and errors.numel() == len(errors) > 1 and errors.stride(0):
+            errors = errors.reshape(-1, 1).expand(-1, self._length).reshape(index.shape)
+        super().update_priority(index, errors, storage=storage)
+
+    def _sampleable_count(self, storage: Any, batch_size: int) -> int:
+        """What `can_sample` and `sample(wait=True)` ask. This reads every row."""
+        storage = self._using(storage)
+        if not self.strict_length or not len(storage):
+            return len(storage)
+        with storage.table.store.lock:
+            return _whole_slices(storage.table.store, storage.trajectories, self._length)
+
+    def __repr__(self) -> str:
+        return (
+            f"CompactingSliceSampler(slice_len={self._length}, strict_length={self.strict_length}, "
+            f"reduction={self.reduction!r})"
+        )
+
+
+class _Slices(NamedTuple):
+    keys: Tensor  # [slices, length], with -1 past the end of a short stretch
+    weight: Tensor
+    drawn: Tensor  # the key of the row that each was drawn by
+
+    def take(self, chosen: Tensor) -> _Slices:
+        return _Slices(*(values[chosen] for values in self))
+
+
+def _slices(store: RowStore, rule: Trajectories, count: int, length: int) -> _Slices:
+    assert store.layout is not None
+    weight = torch.empty(count, dtype=torch.float32, device=store.device)
+    drawn = torch.empty(count, dtype=torch.int64, device=store.device)
+    store.sample([None] * len(store.layout.columns), weight, drawn, None)
+
+    reach = length - 1
+    around = torch.arange(-reach, length, device=store.device)
+    joined = rule.joined(store, drawn[:, None] + around * store.envs)
+    before, after = (
+        side.cumprod(1).sum(1) for side in (joined[:, :reach].flip(1), joined[:, reach:])
+    )
+    choices = (before + after + 1 - reach).clamp_(min=1)
+    back = before - random_words(store, count, 0) % choices
+    steps = around[reach:] - back[:, None]
+    keys = (drawn[:, None] + steps * store.envs).where(steps <= after[:, None], -1)
+    return _Slices(keys, weight, drawn)
+
+
+def _made_whole(table: Table, rule: Trajectories, slices: _Slices) -> _Slices:
+    """Draw again in place of the short slices. On a GPU, this waits."""
+    store, (count, length) = table.store, slices.keys.shape
+    whole = slices.keys[:, -1] >= 0
+    if whole.all():
+        return slices
+    short, slices, found = slices.keys[~whole], slices.take(whole), int(whole.sum())
+    for number in range(_MOST_POOLS):
+        pool = min(max(count, _FIRST_POOL) << number, max(_MOST_KEYS // length, 1))
+        more = _slices(store, rule, pool, length)
+        more = more.take((more.keys[:, -1] >= 0).nonzero()[: count - found, 0])
+        slices = _Slices(*map(torch.cat, zip(slices, more, strict=True)))
+        if (found := len(slices.keys)) == count:
+            break
+        if not found and number == 0 and not _whole_slices(store, rule, length):
+            break
+    if not found:
+        raise RuntimeError(
+            f"No draw found slice_len={length} consecutive steps of one trajectory. Add longer "
+            "trajectories first, or pass a smaller slice_len or strict_length=False. To join an "
+            "env's steps across batches, pass them as [envs, time], with ndim=2."
+        )
+    if found < count:  # only if whole slices have next to none of the priority
+        slices = slices.take(torch.arange(count, device=store.device) % found)
+    if not store.params.by_buffer:  # each draw has scaled its weights by its own rows
+        masses = store.state.masses[store.find(slices.drawn)]
+        slices = slices._replace(weight=(masses.min() / masses).nan_to_num(1) ** store.beta)
+    _demote(table, short, store.errors(slices.keys.view(-1)).min())
+    return slices
+
+
+def _demote(table: Table, short: Tensor, error: Tensor) -> None:
+    """Lower the errors of finished stretches that are too short for a slice.
+
+    No batch holds them, so no update reaches them, and they would keep a high priority for ever.
+    """
+    store = table.store
+    keys = short[short.amax(1) + store.envs < table.written].view(-1)
+    keys = keys[store.errors(keys) > error]
+    store.update(keys, error.expand(keys.shape))
+
+
+def _whole_slices(store: RowStore, rule: Trajectories, length: int) -> int:
+    keys = store.stored_keys()
+    breaks = (
+        (~rule.joined(store, torch.stack([keys, keys + store.envs], 1))).view(-1).nonzero()[:, 0]
+    )
+    lengths = breaks.diff(prepend=breaks.new_full((1,), -1))
+    return int((lengths - length + 1).clamp_(min=0).sum())
+
+
+def _or(stored: Tensor, marks: Tensor) -> Tensor:
+    return stored.bool() | marks.view(-1, *[1] * (stored.ndim - 1))
