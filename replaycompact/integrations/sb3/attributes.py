@@ -66,11 +66,16 @@ class _Dones(Array):
 
 
 class StockAttributes(buffers.ReplayBuffer):
-    """Each array is `[buffer_size, n_envs, ...]`: an env's rows, oldest first, and then zeros."""
+    """Each array is `[buffer_size, n_envs, ...]`: an env's rows, oldest first, and then zeros.
+
+    SB3's `full` promises two things: it stays true, and every slot then holds a row. So after a
+    compaction, `buffer_size` and the arrays are as long as the rows that are left.
+    """
 
     # A subclass provides these.
     flush: Callable[[], ReplayBuffer]
-    _slots: Callable[[], int]
+    _slots: Callable[[], int]  # for each env
+    _steps_taken: Callable[[], int]  # by every env, since the last reset
     _spaces: tuple[Any, Any]  # of observations and actions
 
     _places: Places | None = None
@@ -107,9 +112,11 @@ class StockAttributes(buffers.ReplayBuffer):
         return Array(read, (self.buffer_size, self.n_envs, *shape), dtype, _refusal(name, field))
 
     def _read_ends(self, timeouts: bool, slots: np.ndarray, envs: np.ndarray) -> np.ndarray:
-        keys = self._keys_at(slots, envs)
+        keys, following = self._keys_at(np.stack([slots, slots + 1]), envs)
         rows: Batch = self.flush().get(keys, fields=("terminated", "truncated"))
         terminated, truncated = rows.terminated.cpu().numpy(), rows.truncated.cpu().numpy()
+        # Where the next step was evicted, the next slot is not this episode going on.
+        truncated |= (following > keys + self.n_envs) & ~terminated
         return (truncated if timeouts else terminated | truncated).astype(np.float32)
 
     def _dones(self) -> Array:
@@ -127,9 +134,11 @@ class StockAttributes(buffers.ReplayBuffer):
         return Array(self._keys_at, (self.buffer_size, self.n_envs), np.int64, refusal)
 
     _UPDATE = "buffer.store.update()"
-    buffer_size: Any = ReadOnly(lambda self: self._slots(), "buffer.store.resize()")
-    pos: Any = ReadOnly(lambda self: self.size() % self.buffer_size)
-    full: Any = ReadOnly(lambda self: self.size() == self.buffer_size)
+    buffer_size: Any = ReadOnly(
+        lambda self: self.size() if self.full else self._slots(), "buffer.store.resize()"
+    )
+    pos: Any = ReadOnly(lambda self: self.size() % self._slots())
+    full: Any = ReadOnly(lambda self: self.size() > 0 and self._steps_taken() >= self._slots())
     observations: Any = ReadOnly(
         lambda self: self._array("observations", "obs", self._spaces[0]), _UPDATE
     )

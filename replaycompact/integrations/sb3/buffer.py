@@ -202,6 +202,9 @@ class PrioritizedReplayBuffer(StockAttributes):
     def _slots(self) -> int:
         return (self.flush().capacity if "_writer" in vars(self) else self._capacity) // self.n_envs
 
+    def _steps_taken(self) -> int:
+        return stock.steps_taken(self.flush()) - self._history.forgotten
+
     @property
     def n_steps(self) -> int:
         return self._n_steps
@@ -290,7 +293,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         replay = self.flush()
         replay.end_episodes()
         replay.compact(0)
-        self._history.largest_reward = 0.0
+        self._history.largest_reward, self._history.forgotten = 0.0, stock.steps_taken(replay)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         """The rows at these places in the arrays, each from a random env."""

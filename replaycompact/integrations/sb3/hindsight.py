@@ -214,7 +214,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
 
     ep_start: Any = ReadOnly(lambda self: self._episodes()[0][:-1])
     ep_length: Any = ReadOnly(lambda self: self._episodes()[1])
-    _current_ep_start: Any = ReadOnly(lambda self: self._episodes()[0][-1] % self.buffer_size)
+    _current_ep_start: Any = ReadOnly(lambda self: self._episodes()[0][-1] % self._slots())
     infos: Any = ReadOnly(_info_array)
 
     def __getstate__(self) -> dict[str, Any]:

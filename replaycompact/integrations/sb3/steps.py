@@ -47,6 +47,7 @@ class History:
     next_obs: Any = None
     largest_reward: float = 0.0
     done: bytes = b""  # the last step's, a byte for each env
+    forgotten: int = 0  # the steps that came before the last `reset()`
 
 
 class Writer:

@@ -24,6 +24,11 @@ def lengths(replay: ReplayBuffer) -> np.ndarray:
     return intake_of(replay).store.state.lengths.cpu().numpy()
 
 
+def steps_taken(replay: ReplayBuffer) -> int:
+    """The rows that every lane has ever taken."""
+    return int(intake_of(replay).store.state.counts.min())
+
+
 def row_bytes(replay: ReplayBuffer) -> int:
     """The size of a row as it is added and served, with whole observations."""
     layout = intake_of(replay).store.layout

@@ -149,3 +149,42 @@ def test_that_call_changes_the_row():
     buffer.store.update(buffer.row_keys[buffer.pos - 1], reward=[8.0, 9.0])
     buffer.store.update(buffer.row_keys[1, 0], reward=7.0)
     np.testing.assert_array_equal(buffer.rewards, expected)
+
+
+def count_up(buffer, steps):
+    """Step `t` goes from obs `t` to `t + 1`, and every seventh terminates."""
+    for t in steps:
+        obs, ones = np.full((buffer.n_envs, 3), t), np.ones(buffer.n_envs)
+        buffer.add(obs, obs + 1, obs, ones, ones * (t % 7 == 6), [{}] * buffer.n_envs)
+
+
+@pytest.mark.parametrize("stride", [1, 13])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"n_steps": 3, "gamma": 1}, {"frames": {"stack": 1}}, {"retention": rc.KeepNewest()}],
+    ids=str,
+)
+def test_full_stays_true_and_then_every_slot_holds_a_row(options, stride):
+    buffer = PrioritizedReplayBuffer(80, BOX, BOX, "cpu", 2, **options)
+    for _ in range(2):
+        for start in range(0, 110, stride):
+            count_up(buffer, range(start, taken := start + stride))
+            assert buffer.full == (taken >= 40) or 40 <= taken < 39 + buffer.n_steps
+            rows = buffer.buffer_size if buffer.full else buffer.pos
+            assert rows == buffer.size() and len(buffer.rewards) == buffer.buffer_size
+            assert buffer.rewards[:rows].all()
+        assert pickle.loads(pickle.dumps(buffer)).full
+        buffer.reset()
+        assert (buffer.full, buffer.pos, buffer.buffer_size) == (False, 0, 40)
+
+
+def test_an_export_ends_an_episode_at_every_gap():
+    buffer = PrioritizedReplayBuffer(80, BOX, BOX, "cpu", 2, retention=rc.KeepRandom(), seed=0)
+    count_up(buffer, range(200))
+    steps = buffer.observations[:, :, 0]
+    gap, terminal = np.diff(steps, axis=0, append=200) > 1, steps % 7 == 6
+    assert 20 < gap.sum() < 60 and (gap & terminal).any()
+    np.testing.assert_array_equal(buffer.dones, gap | terminal)
+    np.testing.assert_array_equal(buffer.timeouts, gap & ~terminal)
+    samples = buffer.sample(100)
+    assert torch.equal(samples.dones[:, 0] > 0, samples.observations[:, 0] % 7 == 6)

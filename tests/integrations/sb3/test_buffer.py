@@ -272,7 +272,7 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(n_steps, tmp_path):
     model.save_replay_buffer(tmp_path / "rows")
     model.load_replay_buffer(tmp_path / "rows")
     loaded = model.replay_buffer
-    assert loaded is not saved and loaded.buffer_size == 80 and loaded.size() == saved.size()
+    assert loaded is not saved and loaded.flush().capacity == 80 and loaded.size() == saved.size()
     play([saved, loaded], 60)
     a, b = saved.sample(64), loaded.sample(64)
     assert torch.equal(a.keys, b.keys) and torch.equal(a.rewards, b.rewards)
