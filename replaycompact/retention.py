@@ -99,6 +99,7 @@ class _Fading(Retention):
     """A policy that takes `half_life`."""
 
     half_life: float | None = None
+    half_life_passed = False
 
     def __init__(
         self,
@@ -110,7 +111,7 @@ class _Fading(Retention):
     ) -> None:
         super().__init__(fraction, recent, run=run)
         if half_life is not None:
-            self.half_life = _checked_half_life(half_life)
+            self.half_life, self.half_life_passed = _checked_half_life(half_life), True
 
 
 class KeepTop(_Fading):
@@ -171,13 +172,20 @@ def is_ring(retention: Retention) -> bool:
 
 
 def half_life_of(retention: object) -> float | None:
-    return retention.half_life if isinstance(retention, _Fading) else None
+    if not isinstance(retention, _Fading):
+        return None
+    # A subclass with a score of its own may have long had a `half_life` that it applies itself.
+    plain = type(retention).score in (KeepTop.score, KeepRandom.score)
+    return retention.half_life if plain or retention.half_life_passed else None
 
 
 def options_of(retention: Retention) -> dict[str, Any]:
     """Its settings by argument name, without those that are None."""
     options: dict[str, Any] = {name: getattr(retention, name) for name in ("fraction", "recent")}
-    options |= {"run": retention.run, "half_life": half_life_of(retention)}
+    options |= {
+        "run": retention.run and _checked_run(retention.run),
+        "half_life": half_life_of(retention),
+    }
     return {name: value for name, value in options.items() if value is not None}
 
 

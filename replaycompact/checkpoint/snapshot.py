@@ -71,9 +71,8 @@ class Snapshot:
     version: int = 1  # to write it as
 
     def header(self) -> dict[str, Any]:
-        policy = self.settings.get("store", {}).get("retention", {})
-        newer = policy.get("kind") == "KeepAll" or "run" in policy or "half_life" in policy
-        return {"format": FORMAT, "version": max(self.version, RETENTION_VERSION if newer else 1)}
+        needed = version_for(self.settings.get("store", {}).get("retention", {}))
+        return {"format": FORMAT, "version": max(self.version, needed)}
 
     def stream(self, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Stream:
         self.require(name in self.arrays, f"the array {name!r} is missing")
@@ -91,6 +90,12 @@ class Snapshot:
     def require(self, holds: Tensor | bool, cause: str) -> None:
         if not (holds.all() if isinstance(holds, Tensor) else holds):
             raise damaged(self.origin, cause)
+
+
+def version_for(retention: Mapping[str, Any]) -> int:
+    """The lowest format version that can hold a policy with this description."""
+    newer = retention.get("kind") == "KeepAll" or "run" in retention or "half_life" in retention
+    return RETENTION_VERSION if newer else 1
 
 
 def check_header(origin: str, found: Any, remedy: str) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..kernels import load_feature
 from ..kernels.state import Columns, State, Write
 from ..store import RowStore
+from ..store.keep_all import FullError
 from ..store.layout import Layout
 from .cells import RoomEstimate, Users, free_all_but, in_use, move_frames, rows_that_fit
 from .layout import SharedLayout
@@ -47,6 +48,7 @@ class FrameCodec:
         self.frames, self._n_step = frames, n_step
         self.evictions = 0  # of rows, for want of room in the pool
         self._waiting: Sequence[Tensor] = ()  # the columns of steps that await their n-step return
+        self._before_trial: Sequence[Tensor] = ()  # the pinned cells of then, `pool.latest` first
         self._per_step = 2 * frames.stack  # the most cells that one step can take
         # Cells beyond the rows' own: for the last step, the next, and those in `_waiting`.
         self._spare = 2 * self._per_step + (n_step + 1) * frames.stack * (n_step > 1)
@@ -151,6 +153,8 @@ class FrameCodec:
             return
         if mask is not None and not (mask & (pool.room < self._per_step)).any():
             return
+        if store.keeps_all:
+            return self._sweep_or_refuse(store, mask)
         share = _RING_HEADROOM if store.state.ring else (1 - store.retention.fraction) / 2
         wanted = self._per_step + int(share * (pool.cells - self._spare))
         with store.stopwatch.running():
@@ -163,6 +167,28 @@ class FrameCodec:
                 used = in_use(pool, users)
             free_all_but(pool, used)
         self._room.reset(wanted)
+
+    def _sweep_or_refuse(self, store: RowStore, mask: Tensor | None) -> None:
+        users = self.users(store)
+        self._room.reset(0)
+        pinned = [*users.pinned, *self._before_trial]
+        free_all_but(self.pool, in_use(self.pool, users._replace(pinned=pinned)))
+        short = self.pool.room < self._per_step
+        if (short if mask is None else short & mask).any():
+            raise FullError(
+                f"This does not fit: an env's {self.pool.cells:,} shared frames are taken, and "
+                "KeepAll() evicts no row to free any. Call resize with a larger capacity than "
+                f"{store.state.capacity:,} first, or make the buffer with more frames_per_row."
+            )
+
+    def begin_trial(self, store: RowStore) -> None:
+        self._before_trial = [cells.clone() for cells in self.users(store).pinned]
+
+    def undo_trial(self) -> None:
+        self.pool.latest.copy_(self._before_trial[0])
+
+    def end_trial(self) -> None:
+        self._before_trial = ()
 
     def _warn_of_overlap(self, state: State, counts: Tensor) -> None:
         lane = counts.argmax()
@@ -196,15 +222,21 @@ class FrameCodec:
 
     def resize(self, store: RowStore, new: State) -> tuple[Callable[[], None], int]:
         pool, users = self._new_pool(store, new, _layout(store)), self.users(store, new)
-        lost = store.trim(
-            partial(rows_that_fit, self.pool, users, pool.cells - self._per_step), new
-        )
+        lost, budget = 0, pool.cells - self._per_step
+        if not store.keeps_all:
+            lost = store.trim(partial(rows_that_fit, self.pool, users, budget), new)
+        elif (used := int(in_use(self.pool, users).sum(1).max())) > pool.cells:
+            raise FullError(
+                f"capacity is {new.capacity:,}, which has room for {pool.cells:,} shared frames in "
+                f"each env, but one has {used:,}, and KeepAll() evicts none. Pass a larger one."
+            )
         pinned, evictions = move_frames(self.pool, pool, users), self.evictions + lost
 
         def switch() -> None:
             for cells, renumbered in pinned:
                 cells.copy_(renumbered)
             self._room.reset(0)
+            self.end_trial()
             self.pool, self.evictions, self._drawn = pool, evictions, None
 
         return switch, lost
@@ -219,12 +251,14 @@ class FrameCodec:
     def stats(self, store: RowStore) -> dict[str, float]:
         used = int(in_use(self.pool, self.users(store)).sum()) if store.layout else 0
         capacity = store.envs * self._cells_per_lane(store.state.slots)
+        asked = store.retention.run
+        run = max(self.run_length(store), asked if isinstance(asked, int) else 1)
         return {
             "frames": used,
             "frame_capacity": capacity,
             "frame_fill": used / capacity,
             "frame_evictions": self.evictions,
-            "run_length": 1 if store.state.ring else self.run_length(store),
+            "run_length": 1 if store.state.ring or store.keeps_all else run,
         }
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .choice import backend_name
+from .fading import Ranking
 from .spans import Plan, Scores, Span
 from .state import Columns, State, Write
 from .workspace import Workspace
@@ -55,11 +56,11 @@ class Backend(Protocol):
     def update(self, state: State, keys: Tensor, errors: Tensor) -> None:
         """Set the rows' errors, the largest where a key repeats, and count those refused."""
 
-    def rank(self, state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+    def rank(self, state: State, by: Ranking, recent: int, ranks: Tensor) -> None:
         """Fill int64 `ranks[envs, slots]` so that the rows to keep rank highest.
 
-        The upper 32 bits are the score: `BY_ERROR`, `BY_RANDOM` or int32 `[envs, slots]`, and the
-        maximum for each lane's `recent` newest rows. The lower 32 fall with age.
+        The upper 32 bits are the score that `by` stands for, and the maximum for each lane's
+        `recent` newest rows. The lower 32 fall with age.
         """
 
     def rebuild_index_and_tree(self, state: State) -> None:

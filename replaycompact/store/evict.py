@@ -1,25 +1,18 @@
-"""Choosing the rows that stay, and compacting the store to them."""
+"""Compacting the store to the rows that rank highest."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..base.inputs import as_tensor
-from ..compaction.targets import score_format
 from ..kernels import Backend
-from ..kernels.on_torch.compact import ages, by_lane, ordered
+from ..kernels.fading import Ranking
+from ..kernels.on_torch.compact import ages, by_lane
 from ..kernels.spans import Plan, Scores, Span
-from ..kernels.state import BY_ERROR, BY_RANDOM, State
-from ..retention import KeepRandom, KeepTop, Retention, Rows, half_life_of
-from .layout import Layout
-
-# Scores that the ranking kernel works out itself, with no tensor in between.
-_IN_KERNEL: dict[Any, int] = {KeepTop.score: BY_ERROR, KeepRandom.score: BY_RANDOM}
+from ..kernels.state import State
 
 
 def slots_for(share: float, slots: int) -> int:
@@ -27,33 +20,7 @@ def slots_for(share: float, slots: int) -> int:
     return min(math.floor(share * slots * (1 + 1e-12)), slots - 1)
 
 
-def fields_of(state: State, layout: Layout) -> Mapping[str, Any]:
-    """The stored fields, as `[envs, slots, ...]` views."""
-    rows = state.rows[: -state.row_bytes].view(state.slots, state.envs, -1).transpose(0, 1)
-    return layout.nested(layout.views(rows), (state.envs, state.slots))
-
-
-def scores_of(state: State, layout: Layout, policy: Retention) -> int | Tensor:
-    """The policy's scores, in the form that `Backend.rank` takes."""
-    if (
-        half_life_of(policy) is None
-        and (known := _IN_KERNEL.get(getattr(policy.score, "__func__", None))) is not None
-    ):
-        return known
-    lead, name = (state.envs, state.slots), f"{type(policy).__name__}.score(rows)"
-    with torch.no_grad():
-        scores = as_tensor(name, policy.score(Rows(state, fields_of(state, layout))))
-    if scores.shape not in (lead, (*lead, 1)):
-        raise ValueError(f"{name} has shape {list(scores.shape)}. Return [envs, slots]: {[*lead]}.")
-    scores = scores.to(state.device).contiguous()
-    values = ordered(Scores(Span.of(scores), *lead, state.device, *score_format(name, scores)))
-    if scores.itemsize > 4:
-        # The other half of a rank breaks ties by age, so wide scores give way to their places.
-        values = torch.searchsorted(values.sort().values, values)
-    return values.int()
-
-
-def plan_for(kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int) -> Plan:
+def plan_for(kernels: Backend, state: State, by: Ranking, keep: int, recent: int) -> Plan:
     """The moves that leave each lane's best `keep` rows in its first slots.
 
     The ranks take the key index's memory, so `rebuild_index_and_tree` must always follow.
@@ -64,7 +31,7 @@ def plan_for(kernels: Backend, state: State, by: int | Tensor, keep: int, recent
     return kernels.select(scores, keep, state.lengths, state.workspace)
 
 
-def compact(kernels: Backend, state: State, by: int | Tensor, keep: int, recent: int) -> None:
+def compact(kernels: Backend, state: State, by: Ranking, keep: int, recent: int) -> None:
     """Cut every lane to `keep` rows, or leave them all whole. A ring just forgets its oldest."""
 
     def shorten() -> None:
@@ -92,7 +59,7 @@ def move_rows(kernels: Backend, state: State, plan: Plan) -> None:
 def trim(
     kernels: Backend,
     state: State,
-    by: int | Tensor,
+    by: Ranking,
     recent: int,
     rows_that_fit: Callable[[Tensor], Tensor],
 ) -> int:
@@ -109,7 +76,7 @@ def trim(
     return lost
 
 
-def _places(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Tensor:
+def _places(kernels: Backend, state: State, by: Ranking, recent: int) -> Tensor:
     """Each row's place in its lane, from 0 for the best. No empty slot comes before a row."""
     empty = by_lane(state, state.keys) < 0
     if state.ring:
@@ -119,7 +86,7 @@ def _places(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Te
     return ranks.scatter_(1, order, torch.arange(state.slots, device=state.device).expand_as(order))
 
 
-def ranks_of(kernels: Backend, state: State, by: int | Tensor, recent: int) -> Tensor:
+def ranks_of(kernels: Backend, state: State, by: Ranking, recent: int) -> Tensor:
     ranks = torch.empty(state.envs, state.slots, dtype=torch.int64, device=state.device)
     kernels.rank(state, by, recent, ranks)
     return ranks

@@ -83,7 +83,10 @@ class Codec(Protocol):
         """Keep what these refer to as well: the encoded steps that a collector holds."""
 
     def encode(self, store: RowStore, step: Write) -> Write:
-        """One step as it is stored. To make room, this may call `store.trim`."""
+        """One step as it is stored. To make room, this may call `store.trim`.
+
+        If `store.keeps_all`, it raises `keep_all.FullError` instead, here and in `resize`.
+        """
 
     def decode(
         self,
@@ -114,6 +117,14 @@ class Codec(Protocol):
 
         Returns the step that makes the change, and how many rows it had to trim from `new`.
         """
+
+    def begin_trial(self, store: RowStore) -> None:
+        """Until `end_trial`, keep what is needed to undo the steps that are encoded."""
+
+    def undo_trial(self) -> None:
+        """Go back to where `begin_trial` was called. It is safe to repeat."""
+
+    def end_trial(self) -> None: ...
 
     def refuse_reserve(self) -> NoReturn:
         """Say why steps that need encoding cannot be added inside a CUDA graph."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import Backend
+from ..kernels.fading import Ranking
 from ..kernels.spans import Plan
 from ..kernels.state import State
 from . import evict
@@ -16,7 +17,7 @@ _CHUNK_BYTES = 1 << 22
 
 
 def copy_rows(
-    kernels: Backend, old: State, new: State, scores: Callable[[State], int | Tensor], recent: int
+    kernels: Backend, old: State, new: State, scores: Callable[[State], Ranking], recent: int
 ) -> int:
     """Fill `new` with all the rows that fit, or else the best. Returns its longest length."""
     for name in ("counts", "counters", "params"):

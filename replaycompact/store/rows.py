@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..base import checks, devices, inputs
 from ..kernels import backend_name, load_backend, warm_up
+from ..kernels.fading import Ranking
 from ..kernels.journal import Journal
 from ..kernels.on_torch.compact import by_lane
 from ..kernels.on_torch.rows import put, random_word
@@ -31,7 +33,7 @@ from ..kernels.state import (
 )
 from ..priority import Priority, check_priority
 from ..retention import KeepAll, Retention, check_retention, is_ring
-from . import evict, memory, resize, runs
+from . import evict, keep_all, memory, resize, runs, scores
 from .fill import Fill
 from .layout import Layout
 from .protocols import Allocator, Codec, Run
@@ -58,6 +60,7 @@ class RowStore:
     Attributes:
         generation: Changes when rows are evicted, moved, loaded or given other episode ends, so
             that what is derived from them can be kept until then. A ring's overwriting is not that.
+        keeps_all: Whether a call that would evict raises instead. Only emptying is allowed.
         steps_written: No lane has ever taken more rows, unless a CUDA graph added them.
     """
 
@@ -76,6 +79,7 @@ class RowStore:
         allocator: Allocator = memory,
     ) -> None:
         self.priority, self.retention = check_priority(priority), check_retention(retention)
+        self.keeps_all = isinstance(retention, KeepAll)
         self.envs = checks.integer("num_envs", envs, 1)
         self.backend = backend_name(backend, devices.parse("device", device))
         self.device = devices.resolve("device", device)
@@ -147,6 +151,8 @@ class RowStore:
     def define(self, layout: Layout) -> None:
         """Allocate rows of this layout. The keys stay, so the caller copies any old rows over."""
         state, old = self.state, self.layout
+        if self.retention.run == "episode":
+            runs.end_flags(layout)
         self.warm_up(layout)
         if self.codec:
             self.codec.define(self, layout)
@@ -172,6 +178,8 @@ class RowStore:
         with self.lock:
             self.recover()
             new = self._new_state(capacity)
+            if self.keeps_all:
+                keep_all.refuse_cut(self.state, new.slots, "capacity", int(capacity))
             recent = evict.slots_for(self.retention.recent, new.slots)
             longest = resize.copy_rows(self.kernels, self.state, new, self._scores, recent)
             most, exact = min(self.fill.most, longest + self.fill.rows_held), self.fill.exact
@@ -215,16 +223,15 @@ class RowStore:
         """Pass `inherits=False` if no row needs to inherit an error from the steps before it."""
         self.begin_write()
         state, done, steps = self.state, 0, write.steps or 0
-        if isinstance(self.retention, KeepAll) and steps > self.fill.room:
-            taken = steps if write.order is None else write.order.sum(1)
-            if int((state.lengths + taken).max()) > state.slots:
-                self._compact(self._keep())
+        if self.keeps_all and steps > self.fill.room and not self._capturing():
+            keep_all.require_room(state, write)
         if not inherits and write.order is None and 0 < steps <= self.fill.room:
             self._write(write, done := steps)
         while done < steps:
             captured = self._capturing()
             room = 0 if captured else self.fill.room
-            count = min(steps - done, state.slots if state.ring or captured else max(room, 1))
+            never_compacts = state.ring or captured or self.keeps_all
+            count = min(steps - done, state.slots if never_compacts else max(room, 1))
             part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
             self._write(part, count)
             done += count
@@ -243,7 +250,7 @@ class RowStore:
         else:
             self.deferred, slots, held = rows, self.state.slots, self.fill.rows_held
             fits = held < slots and self._book(rows, steps, masked)
-            if not fits and not self.state.ring and self._keep() + held < slots:
+            if not (fits or self.state.ring or self.keeps_all) and self._keep() + held < slots:
                 self._compact(self._keep())
                 fits = self._book(rows, steps, masked)
             if fits:
@@ -290,7 +297,7 @@ class RowStore:
         while True:
             places, last, longest = next_places(state, rows)
             if last and not places:
-                self._compact(self._keep())
+                self._free_room(self._keep())
                 continue
             self.fill.book(most, True, lambda: longest)  # noqa: B023
             if places == last:
@@ -327,7 +334,7 @@ class RowStore:
 
     def _make_room(self, write: Write, steps: int) -> None:
         if not self._book(write, steps, write.order is not None):
-            self._compact(self._keep())
+            self._free_room(self._keep())
             self._book(write, steps, write.order is not None)
 
     def _book(self, write: Write, steps: int, masked: bool) -> bool:
@@ -352,17 +359,26 @@ class RowStore:
 
     # Evicting
 
-    def evict(self, keep: int) -> None:
-        """Cut each lane to its best `keep` rows."""
+    def evict(self, keep: int, asked: int = 0) -> None:
+        """Cut each lane to its best `keep` rows. `asked` is the user's number, for all lanes."""
         with self.lock:
             self.recover()
-            self._writing = keep > 0 or not isinstance(self.retention, KeepAll)
+            if self.keeps_all and (asked := asked or keep * self.envs):
+                self.refuse_capture("compact keeps its count on the host", "Call it")
+                return keep_all.refuse_cut(self.state, keep, "keep", asked)
+            self._writing = True
             self._compact(keep)
             self._writing = False
 
     def clear(self) -> None:
         """Drop every row. Unlike `evict`, this can be a step in the journal."""
         self._compact(0)
+
+    def take_back(self) -> None:
+        """Forget the rows of a refused write, once the lanes' counts are as they were before it."""
+        self.deferred, self._has_rows, self.generation = None, False, next(_GENERATIONS)
+        self.fill.forget()
+        self.kernels.rebuild_index_and_tree(self.state)
 
     def trim(self, rows_that_fit: Callable[[Tensor], Tensor], new: State | None = None) -> int:
         """Cut each lane to a length of its own, and return how many rows went. Hold the lock.
@@ -385,10 +401,13 @@ class RowStore:
     def _keep(self) -> int:
         return evict.slots_for(self.retention.fraction, self.state.slots)
 
+    def _free_room(self, keep: int) -> None:
+        if self.keeps_all:
+            raise keep_all.full(self.state)
+        self._compact(keep)
+
     def _compact(self, keep: int) -> None:
         state = self.state
-        if self._writing and isinstance(self.retention, KeepAll):
-            raise ValueError("The buffer is full, and KeepAll() evicts nothing. Call resize first.")
         self.refuse_capture("compact keeps its count on the host", "Call it, or reserve,")
         if self.layout is None:
             return
@@ -405,20 +424,13 @@ class RowStore:
             if self.codec:
                 self.codec.sweep(self)
 
-    def _scores(self, state: State) -> int | Tensor:
-        """What a compaction ranks these rows by, in the form that `Backend.rank` takes."""
+    def _scores(self, state: State) -> Ranking:
         assert self.layout is not None
-        layout = self.codec.policy_layout(self) if self.codec else self.layout
-        by, run = evict.scores_of(state, layout, self.retention), self.retention.run or 1
-        if run != "episode" and self.codec:
-            run = max(run, self.codec.run_length(self))
-        if run == 1:
-            return by
-        scores = evict.ranks_of(self.kernels, state, by, 0) >> 32
-        if run != "episode":
-            return runs.of_length(state, scores, int(run))
-        ends = runs.episode_ends(evict.fields_of(state, layout))
-        return runs.of_episodes(state, scores, ends, repeated=self.fill.rows_held > 0)
+        codec, held = self.codec, self.fill.rows_held > 0
+        layout, run = (
+            (codec.policy_layout(self), codec.run_length(self)) if codec else (self.layout, 1)
+        )
+        return scores.ranking(self.kernels, state, layout, self.retention, run, held=held)
 
     # CUDA graphs. A replay runs the kernels alone, with none of the host's counting.
 
@@ -432,10 +444,14 @@ class RowStore:
                 steps = checks.integer("steps", steps, 0)
             else:
                 why = ", which is what a lane holds"
-                steps = checks.integer("steps", steps, 0, max(room, 0), why)
+                most = math.inf if self.keeps_all else max(room, 0)
+                steps = checks.integer("steps", steps, 0, most, why)
                 self.refuse_capture("reserve may compact", "Call it")
             self.begin_write()
-            if not self.fill.reserve(steps, self._longest):
+            if self.keeps_all and steps > max(self.fill.room, 0) and self._longest() + steps > room:
+                raise keep_all.full(self.state)
+            # In lanes that are shorter than n_step, room for even no steps would cost every row.
+            if not self.fill.reserve(steps, self._longest) and room > 0 and not self.keeps_all:
                 self._compact(max(min(self._keep(), room - steps), 0))
                 self.fill.reserve(steps, self._longest)
             self._writing = False

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..kernels.on_torch.compact import by_lane
 from ..kernels.state import State
+from .layout import Layout
+
+# An adapter that flattens nested data names each field by its whole path.
+_END_FLAG = re.compile(r"\b(terminated|truncated|done)\W*$")
 
 
 def of_length(state: State, scores: Tensor, length: int) -> Tensor:
@@ -19,23 +23,33 @@ def of_length(state: State, scores: Tensor, length: int) -> Tensor:
     return _best(state, scores, slots, runs != runs.roll(1, 1))
 
 
-def of_episodes(state: State, scores: Tensor, ends: Tensor, *, repeated: bool) -> Tensor:
+def of_episodes(state: State, scores: Tensor, flags: Sequence[Tensor], *, held: bool) -> Tensor:
     """Give each row the score of its episode, or of as much of it as has no gap.
 
     Args:
-        ends: bool `[envs, slots]`: whether the row holds an episode's end.
-        repeated: Whether several consecutive rows may hold one end, as n-step rows do.
+        flags: The `end_flags` of every row, each `[envs, slots, ...]`.
+        held: Whether the rows come from a collector.
     """
     serials, slots = (by_lane(state, state.keys) // state.envs).sort()
+    ends = torch.cat([flag.reshape(*slots.shape, -1).bool() for flag in flags], 2).any(2)
     ends = ends.gather(1, slots)
-    after_end = ends.roll(1, 1) & ~ends if repeated else ends.roll(1, 1)
+    after_end = ends.roll(1, 1)
+    if held and flags[0].ndim == 2:
+        # Several n-step rows carry each end, so only a row without one surely begins an episode.
+        after_end &= ~ends
     after_gap = (serials != serials.roll(1, 1) + 1) | (serials == 0)
     return _best(state, scores, slots, after_end | after_gap)
 
 
-def episode_ends(fields: Mapping[str, Any]) -> Tensor:
-    ends: Tensor = fields["terminated"] | fields["truncated"]
-    return ends.view(*ends.shape[:2], -1).any(2)
+def end_flags(layout: Layout) -> list[str]:
+    """The fields that say where an episode ends. Rows without any are refused."""
+    names = [name for name in layout.fields if _END_FLAG.search(name)]
+    if not names:
+        raise ValueError(
+            f"retention has run='episode', but the rows have only {', '.join(layout.fields)}. "
+            "Add rows with a terminated, truncated or done flag, or pass a number of rows as run."
+        )
+    return names
 
 
 def _best(state: State, scores: Tensor, slots: Tensor, starts: Tensor) -> Tensor:

@@ -123,6 +123,10 @@ def test_a_policy_that_fails_loses_nothing(n_step):
         (lambda: rc.KeepTop(1), "fraction is 1, which would free no slot"),
         (lambda: rc.KeepTop(0.2), "recent is 0.25.*Pass recent=0.2 or less"),
         (lambda: rc.KeepRandom(recent=-1), "recent is -1"),
+        (lambda: rc.KeepTop(run=0), "run is 0.*or .episode."),
+        (lambda: rc.KeepTop(run=2.5), "run is 2.5"),
+        (lambda: rc.KeepRandom(half_life=0), "half_life is 0"),
+        (lambda: rc.KeepTop(half_life=float("inf")), "half_life is inf"),
         (lambda: rc.Proportional(alpha=float("nan")), "alpha is nan"),
         (lambda: rc.Proportional(beta=2), "beta is 2.*from 0 to 1"),
         (lambda: rc.Proportional(normalize="max"), "normalize is 'max'"),
@@ -150,3 +154,51 @@ def test_a_subclass_may_set_its_shares_as_class_attributes():
         fraction, recent = 0.5, 0
 
     assert repr(Half()) == "Half(fraction=0.5, recent=0.0)"
+
+
+@pytest.mark.parametrize(
+    ("base", "attributes", "message"),
+    [
+        (rc.KeepNewest, {"score": lambda _, rows: rows.error}, "KeepNewest never ranks"),
+        (rc.KeepAll, {"score": lambda _, rows: rows.error}, "KeepAll never ranks"),
+        (rc.KeepTop, {"fraction": 75}, "fraction is 75"),
+        (rc.KeepTop, {"fraction": -0.5}, "fraction is -0.5"),
+        (rc.KeepTop, {"fraction": 0}, "recent is 0.25, but only fraction=0"),
+        (rc.KeepTop, {"run": "episodes"}, "run is 'episodes'"),
+        (rc.KeepTop, {"half_life": -1}, "half_life is -1"),
+    ],
+)
+def test_a_subclass_that_would_wipe_or_misjudge_a_buffer_is_refused(base, attributes, message):
+    skipped = {"__init__": lambda _: None} if base is rc.KeepTop else {}
+    with pytest.raises((ValueError, TypeError), match=message):
+        rc.ReplayBuffer(8, retention=type("Own", (base,), attributes | skipped)())
+
+
+def test_subclasses_of_the_ring_that_make_sense_still_work(fast_backend):
+    class Named(rc.KeepNewest):
+        pass
+
+    class Compacting(rc.KeepNewest):
+        def __init__(self):
+            rc.Retention.__init__(self, 0.5, 0)
+
+        def score(self, rows):
+            return rows.age
+
+    assert names(filled(fast_backend, np.ones(5), 4, retention=Named())) == [1, 2, 3, 4]
+    assert names(filled(fast_backend, np.ones(5), 4, retention=Compacting())) == [0, 1, 4]
+
+
+def test_a_score_assigned_to_a_ring_is_refused():
+    ring = rc.KeepNewest()
+    ring.score = lambda rows: rows.error
+    with pytest.raises(TypeError, match="KeepNewest never ranks"):
+        rc.ReplayBuffer(8, retention=ring)
+
+
+@pytest.mark.parametrize("slots", [2, 3])
+def test_reserving_no_steps_leaves_lanes_shorter_than_n_step_alone(backend, slots):
+    buffer = backend.buffer(slots, n_step=4)
+    add(buffer, [[1, 3]], "extend")
+    buffer.reserve(0)
+    assert names(buffer) == [1, 3]

@@ -5,21 +5,25 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
+from ..fading import DOUBLE_BIAS, DOUBLE_SHIFT, LOG_TERMS, POINT, RATE_POINT, Faded, Ranking
 from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
 from .bundles import ROWS
 from .header import header, unpack
-from .machine import at, words
+from .machine import as_bits, at, words
 from .sample import random_word
 from .threads import parallel
+from .translate import helper
 from .tree import FAN, recompute
 from .update import UNBUILT
 
 _TILE = 16
 
 
-def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+def rank(state: State, by: Ranking, recent: int, ranks: Tensor) -> None:
     mode, given = (BY_GIVEN, by.data_ptr()) if isinstance(by, Tensor) else (by, 0)
-    _rank(state.slots, 20 * state.capacity, [header(state), mode, given, recent, ranks.data_ptr()])
+    faded = mode if isinstance(mode, Faded) else Faded(mode, 0, 0)
+    job = [header(state), *faded, given, recent, ranks.data_ptr()]
+    _rank(state.slots, 20 * state.capacity, job)
 
 
 def rebuild_index_and_tree(state: State) -> None:
@@ -28,9 +32,22 @@ def rebuild_index_and_tree(state: State) -> None:
     _finish.run(h, nodes)
 
 
+@helper
+def _log2(bits: int) -> int:
+    mantissa, series = bits & (2**POINT - 1), 0
+    for term in LOG_TERMS:
+        series = (series * mantissa >> POINT) + term
+    return bits + ((mantissa * (2**POINT - mantissa) >> POINT) * series >> POINT)
+
+
+@helper
+def _faded(log: int, age: int, rate: int, oldest: int) -> int:
+    return max(log - (min(age, oldest) * rate >> RATE_POINT), -MAGNITUDE)
+
+
 @parallel(ROWS)
 def _rank(first: int, last: int, job: int) -> None:
-    h, by, given, recent, ranks = words(job, 5)
+    h, by, rate, oldest, given, recent, ranks = words(job, 7)
     s = unpack(h)
     # Rows are time-major and ranks are by lane, so this is a transpose, done in tiles.
     for start in range(first, last, _TILE):
@@ -40,13 +57,19 @@ def _rank(first: int, last: int, job: int) -> None:
                 position, cell = slot * s.envs + env, env * s.slots + slot
                 key = at(s.keys, np.int64)[position]
                 age = newest - np.int64(np.uint64(key) // np.uint64(s.envs))
-                if by == BY_ERROR:
+                if age < recent:
+                    score = MAGNITUDE
+                elif by == BY_ERROR:
                     score = at(s.errors, np.int32)[position] & MAGNITUDE
+                    if rate:
+                        score = _faded(_log2(score), age, rate, oldest)
                 elif by == BY_RANDOM:
                     score = np.int64(random_word(s.counters[SALT], key) >> np.uint64(32)) - 2**31
+                    if rate:
+                        bits = (as_bits(np.float64(2**31 - score)) >> DOUBLE_SHIFT) - DOUBLE_BIAS
+                        score = _faded(MAGNITUDE - _log2(bits), age, rate, oldest)
                 else:
                     score = at(given, np.int32)[cell]
-                score = MAGNITUDE if age < recent else score
                 at(ranks, np.int64)[cell] = score << 32 | max(2**32 - 1 - age, 0)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..fading import DOUBLE_BIAS, DOUBLE_SHIFT, LOG_TERMS, POINT, RATE_POINT, Faded, Ranking
 from ..spans import Plan, Scores, Span
 from ..state import BY_ERROR, EMPTY, MAGNITUDE, SALT, State
 from ..workspace import Workspace
@@ -102,16 +103,35 @@ def live(state: State) -> Tensor:
     return torch.arange(state.slots, device=state.device) < state.lengths[:, None]
 
 
-def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+def rank(state: State, by: Ranking, recent: int, ranks: Tensor) -> None:
+    age = ages(state)
     if isinstance(by, Tensor):
         score = by.long()
+    elif isinstance(by, Faded):
+        lost = age.clamp(max=by.oldest).mul_(by.rate).bitwise_right_shift_(RATE_POINT)
+        score = _log_score(state, by.by).sub_(lost).clamp_(min=-MAGNITUDE)
     elif by == BY_ERROR:
         score = (by_lane(state, state.errors) & MAGNITUDE).long()
     else:
         score = row_random_bits(state) - 2**31
-    age = ages(state)
     score = torch.where(age < recent, MAGNITUDE, score)
     ranks.copy_(score * 2**32 + (2**32 - 1 - age).clamp(min=0))
+
+
+def _log_score(state: State, by: int) -> Tensor:
+    if by == BY_ERROR:
+        return _log2((by_lane(state, state.errors) & MAGNITUDE).long())
+    bits = (2**32 - row_random_bits(state)).double().view(torch.int64)
+    return MAGNITUDE - _log2((bits >> DOUBLE_SHIFT) - DOUBLE_BIAS)
+
+
+def _log2(bits: Tensor) -> Tensor:
+    mantissa = bits & (2**POINT - 1)
+    series = torch.full_like(mantissa, LOG_TERMS[0])
+    for term in LOG_TERMS[1:]:
+        series.mul_(mantissa).bitwise_right_shift_(POINT).add_(term)
+    bulge = (2**POINT - mantissa).mul_(mantissa).bitwise_right_shift_(POINT)
+    return bulge.mul_(series).bitwise_right_shift_(POINT).add_(bits)
 
 
 def rebuild_index_and_tree(state: State) -> None:

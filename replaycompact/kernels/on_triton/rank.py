@@ -1,9 +1,12 @@
 """The store's work before and after a compaction."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import fading
+from ..fading import Faded, Ranking
 from ..state import BY_GIVEN, State
 from .header import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT, Store, header
 from .launch import Kernel, cdiv, decode_unspecialized
@@ -12,13 +15,19 @@ from .tree import enqueue, refresh
 from .update import bucket_of
 
 _BLOCK = tl.constexpr(1024)
+_POINT, _RATE_POINT = tl.constexpr(fading.POINT), tl.constexpr(fading.RATE_POINT)
+_BY_GIVEN = tl.constexpr(BY_GIVEN)
+_UNIT = tl.constexpr(2**fading.POINT)
+_DOUBLE_SHIFT, _DOUBLE_BIAS = tl.constexpr(fading.DOUBLE_SHIFT), tl.constexpr(fading.DOUBLE_BIAS)
+_LOG4, _LOG3, _LOG2, _LOG1, _LOG0 = map(tl.constexpr, fading.LOG_TERMS)
 
 
-def rank(state: State, by: int | Tensor, recent: int, ranks: Tensor) -> None:
+def rank(state: State, by: Ranking, recent: int, ranks: Tensor) -> None:
     mode, given = (BY_GIVEN, by) if isinstance(by, Tensor) else (by, None)
+    mode, rate, oldest = mode if isinstance(mode, Faded) else (mode, 0, 0)
     lanes = 32 if state.envs >= 32 else 1
     grid = (cdiv(state.envs, lanes) * cdiv(state.slots, _BLOCK.value // lanes),)
-    _rank(grid, state.device, header(state), given, recent, ranks, mode, lanes)
+    _rank(grid, state.device, header(state), given, recent, rate, oldest, ranks, mode, lanes)
 
 
 def rebuild_index_and_tree(state: State) -> None:
@@ -29,11 +38,23 @@ def rebuild_index_and_tree(state: State) -> None:
     refresh(state, updated=state.capacity)
 
 
+@triton.jit
+def _log2(bits: tl.tensor) -> tl.tensor:
+    mantissa = bits & (_UNIT - 1)
+    series = (mantissa * _LOG4 >> _POINT) + _LOG3
+    series = (series * mantissa >> _POINT) + _LOG2
+    series = (series * mantissa >> _POINT) + _LOG1
+    series = (series * mantissa >> _POINT) + _LOG0
+    return bits + ((mantissa * (_UNIT - mantissa) >> _POINT) * series >> _POINT)
+
+
 @Kernel
 def _rank(
     s: Store,
     given: tl.tensor,
     recent: tl.int64,
+    rate: tl.int64,
+    oldest: tl.int64,
     ranks: tl.tensor,
     BY: tl.constexpr,
     LANES: tl.constexpr,
@@ -56,6 +77,16 @@ def _rank(
         score = (random_word(tl.load(s.counters + SALT), key) >> 32).to(tl.int64) - 2**31
     else:
         score = tl.load(given + cell, real, other=0).to(tl.int64)
+    # A branch at run time, so that a half-life needs no kernel of its own.
+    if BY != _BY_GIVEN:  # noqa: SIM102, since only this one is decided as the kernel is compiled
+        if rate != 0:
+            if BY == BY_ERROR:
+                score = _log2(score)
+            else:
+                bits = (2**31 - score).to(tl.float64).to(tl.int64, bitcast=True)
+                score = MAGNITUDE - _log2((bits >> _DOUBLE_SHIFT) - _DOUBLE_BIAS)
+            lost = tl.minimum(age, oldest) * rate >> _RATE_POINT
+            score = tl.maximum(score - lost, -MAGNITUDE)
     score = tl.where(age < recent, MAGNITUDE, score)
     tl.store(ranks + cell, score << 32 | tl.maximum(2**32 - 1 - age, 0), real)
 
