@@ -1,13 +1,16 @@
 """A call that is cut short, by Ctrl-C, a signal or a lack of memory, leaves a sound buffer."""
 
 import copy
+import itertools
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 import replaycompact as rc
+from tests.interrupting import interrupted
 from tests.store.model import add, assert_whole, filled, names
 
 HALF = rc.KeepTop(0.5, 0)
@@ -90,3 +93,18 @@ def test_a_warning_made_an_error_repeats_no_n_step_row():
         add(buffer, [0], td_error=[np.nan])
     add(buffer, [[1, 2, 3]], "extend")
     assert names(buffer) == [0, 1, 2, 3]
+
+
+def test_ctrl_c_at_any_point_of_a_compaction_by_faded_episodes():
+    policy = rc.KeepTop(0.5, 0, run="episode", half_life=1)
+    start = rc.ReplayBuffer(8, retention=policy)
+    add(start, np.arange(8)[None], "extend", td_error=[[0.0, 9, 0, 0, 1, 1, 1, 1]])
+    seen = set()
+    for point in itertools.count(1):
+        buffer = copy.deepcopy(start)
+        stopped = interrupted(partial(buffer.compact, 4), point)
+        seen.add(tuple(names(buffer)))
+        assert_sound(buffer, names(buffer))
+        if not stopped:
+            break
+    assert seen == {tuple(range(8)), (1, 2, 3, 7)}
