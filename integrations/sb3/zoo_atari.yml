@@ -11,9 +11,8 @@ atari:
   learning_starts: 100000
   target_update_interval: 1000
   exploration_final_eps: 0.01
-  # The Zoo evaluates this string in a module that has not imported replaycompact.
-  replay_buffer_class: >-
-    __import__("importlib").import_module("replaycompact.integrations.sb3").PrioritizedReplayBuffer
+  # The Zoo evaluates this string in a module that has imported importlib, but not replaycompact.
+  replay_buffer_class: importlib.import_module("replaycompact.integrations.sb3").PrioritizedReplayBuffer
   replay_buffer_kwargs:
     frames: {stack: 4}
   callback:

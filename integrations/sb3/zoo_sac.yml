@@ -11,9 +11,8 @@ Pendulum-v1:
   tau: 0.02
   policy_kwargs: dict(net_arch=[64, 64])
   buffer_size: 1200
-  # The Zoo evaluates this string in a module that has not imported replaycompact.
-  replay_buffer_class: >-
-    __import__("importlib").import_module("replaycompact.integrations.sb3").PrioritizedReplayBuffer
+  # The Zoo evaluates this string in a module that has imported importlib, but not replaycompact.
+  replay_buffer_class: importlib.import_module("replaycompact.integrations.sb3").PrioritizedReplayBuffer
   replay_buffer_kwargs:
     priority: {kind: Proportional, alpha: 0.6, beta: 0.4}
     retention: {kind: KeepTop, fraction: 0.75, recent: 0.25}

@@ -110,17 +110,7 @@ class PrioritizedReplayBuffer(StockAttributes):
             "storage_dtypes": storage_dtypes,
         } | ({} if gamma is None else {"gamma": gamma})
         self._seed = seed
-        # The rows are allocated at first use. A buffer with one slot for each env checks the
-        # options now, and tells how much memory a row takes.
-        probe = buffer_for(
-            ReplayBuffer,
-            *self._spaces,
-            self.n_envs,
-            seed=0 if seed is None else seed,
-            **self._options,
-        )
-        self._check(probe)
-        self._row_bytes = stock.held_bytes(probe)
+        self._row_bytes = stock.held_bytes(self._probe(self._options, 0 if seed is None else seed))
         self._history = steps.History()
         # Each live batch's feedback, by the id of its keys. It refers back to this buffer, so a
         # strong reference would keep a discarded buffer's memory until the next collection.
@@ -128,8 +118,9 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._latest = 0  # that id for the latest batch
         self._unanswered, self._warned_unanswered, self._warned_clipping = 0, False, False
 
-    def _check(self, probe: ReplayBuffer) -> None:
-        """Refuse options that a subclass cannot serve, given a small buffer that has them."""
+    def _probe(self, chosen: dict[str, Any], seed: int) -> ReplayBuffer:
+        """A buffer with one slot for each env, which checks the options before the first use."""
+        return buffer_for(ReplayBuffer, *self._spaces, self.n_envs, seed=seed, **chosen)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         if issubclass(cls, HerReplayBuffer) and not cls._relabels:
@@ -207,11 +198,45 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     @property
     def n_steps(self) -> int:
+        """Steps in each return. It can be assigned until the first step is added."""
         return self._n_steps
+
+    @n_steps.setter
+    def n_steps(self, value: int) -> None:
+        self._set_returns(checks.integer("n_steps", value, 1), self._gamma)
 
     @property
     def gamma(self) -> float | None:
+        """Likewise, or at any time if `n_steps` is 1, since the agent's own then applies."""
         return self._gamma
+
+    @gamma.setter
+    def gamma(self, value: float) -> None:
+        self._set_returns(self._n_steps, checks.real("gamma", value, 0, 1))
+
+    def _set_returns(self, n_steps: int, gamma: float | None) -> None:
+        if (n_steps, gamma) == (self._n_steps, self._gamma):
+            return
+        chosen = self._options | {"n_step": n_steps, "gamma": options.discount(n_steps, gamma)}
+        in_use = "_writer" in vars(self) or self._saved is not None
+        if in_use and max(n_steps, self._n_steps) > 1:
+            old = self.flush()
+            if self._history.next_obs is not None or (old.newest_keys() >= 0).any():
+                raise ValueError(
+                    f"n_steps={n_steps} and gamma={gamma} are asked for, but the buffer keeps the "
+                    f"returns that it was filled with: n_steps={self._n_steps} and gamma="
+                    f"{self._gamma}. Pass those to the agent and in replay_buffer_kwargs, or start "
+                    "with a new buffer."
+                )
+            # In place, since the caller may hold `store`.
+            capacity, beta, probe = old.capacity, old.beta, self._probe(chosen, stock.seed_of(old))
+            old.load_state_dict(probe.state_dict())
+            old.resize(capacity)
+            old.beta = beta
+            self._writer = steps.Writer(old, *self._spaces, self._history, gathers=False)
+        else:
+            self._probe(chosen, 0)
+        vars(self).update(_options=chosen, _n_steps=n_steps, _gamma=gamma)
 
     def add(
         self,

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common import buffers
 from stable_baselines3.common.callbacks import BaseCallback
 
 from ...base import checks
 from ...priority import Proportional
 from .buffer import PrioritizedReplayBuffer
+from .hindsight import PrioritizedHerReplayBuffer
+
+# Not their subclasses, whose own behaviour a copy would lose.
+_STOCK = buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer, HerReplayBuffer
 
 
 class PrioritizedReplayCallback(BaseCallback):
-    """Anneals beta, logs `store.stats()`, and checks the buffer against its agent.
+    """Anneals beta, logs `store.stats()`, and fits the buffer to its agent.
+
+    Before the first step it converts one of SB3's own buffers, and passes on the agent's `gamma`
+    and `n_steps`.
 
     Args:
         final_beta: Where beta ends. It starts at the priority's own, and follows the same progress
@@ -41,27 +51,11 @@ class PrioritizedReplayCallback(BaseCallback):
         return buffer
 
     def _on_training_start(self) -> None:
+        agent: Any = self.model
+        if type(getattr(agent, "replay_buffer", None)) in _STOCK:
+            _convert(agent)
         buffer = self._buffer
-        n_steps, gamma = self.model.n_steps, self.model.gamma  # type: ignore[attr-defined]
-        # SB3 tells users of any custom buffer to leave the agent's own n_steps at 1.
-        if n_steps not in (1, buffer.n_steps):
-            raise ValueError(
-                f"The agent's n_steps is {n_steps}, but its buffer's is {buffer.n_steps}, and only "
-                f"the buffer's counts. Pass replay_buffer_kwargs={{'n_steps': {n_steps}, "
-                f"'gamma': {gamma}}}."
-            )
-        asked = getattr(self.model, "replay_buffer_kwargs", {}).get("n_steps", buffer.n_steps)
-        if asked != buffer.n_steps:
-            raise ValueError(
-                f"replay_buffer_kwargs has n_steps={asked}, but the buffer's is {buffer.n_steps}: "
-                "a loaded buffer keeps the returns that it was filled with. Pass "
-                f"n_steps={buffer.n_steps} there, or start with an empty buffer."
-            )
-        if buffer.gamma is not None and not math.isclose(gamma, buffer.gamma, rel_tol=1e-7):
-            raise ValueError(
-                f"The agent's gamma is {gamma}, but its buffer's is {buffer.gamma}. Pass the same "
-                "gamma to the agent and in replay_buffer_kwargs."
-            )
+        _pass_on_returns(agent, buffer)
         # SB3 sets these whenever it resets the envs, and an off-policy agent never clears them.
         starts = self.model._last_episode_starts  # noqa: SLF001
         if starts is not None and starts.any():
@@ -90,3 +84,31 @@ class PrioritizedReplayCallback(BaseCallback):
         self._next_log = self.num_timesteps + self.log_every
         for name, value in self._buffer.flush().stats().items():
             self.logger.record(f"replay/{name}", value)
+
+
+def _returns_of(agent: Any) -> dict[str, Any]:
+    # SB3 tells users of any custom buffer to leave the agent's own n_steps at 1.
+    asked = agent.replay_buffer_kwargs.get("n_steps", getattr(agent.replay_buffer, "n_steps", 1))
+    return {"n_steps": agent.n_steps if agent.n_steps > 1 else asked, "gamma": agent.gamma}
+
+
+def _convert(agent: Any) -> None:
+    kind, settings = agent.replay_buffer_class, agent.replay_buffer_kwargs | _returns_of(agent)
+    if not issubclass(kind, PrioritizedReplayBuffer):
+        relabels = isinstance(agent.replay_buffer, HerReplayBuffer)
+        kind = PrioritizedHerReplayBuffer if relabels else PrioritizedReplayBuffer
+    if issubclass(kind, HerReplayBuffer):
+        settings["env"] = agent.env
+    agent.replay_buffer = kind.from_sb3(agent.replay_buffer, **settings)
+    agent.replay_buffer_class = kind  # or a later load() would build a stock one
+
+
+def _pass_on_returns(agent: Any, buffer: PrioritizedReplayBuffer) -> None:
+    returns = _returns_of(agent)
+    if returns["n_steps"] == buffer.n_steps == 1:
+        return  # the samples have no discounts, so the agent's gamma applies
+    if buffer.gamma is None or not math.isclose(agent.gamma, buffer.gamma, rel_tol=1e-7):
+        buffer.gamma = agent.gamma
+    buffer.n_steps = returns["n_steps"]
+    # A new dict, since other agents may share the old one. It is saved with the model.
+    agent.replay_buffer_kwargs = agent.replay_buffer_kwargs | returns

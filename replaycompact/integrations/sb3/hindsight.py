@@ -66,11 +66,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
                 f"observation_space is {observation_space}. Hindsight needs a Dict with the "
                 f"entries {list(_GOALS)}. Without goals, use PrioritizedReplayBuffer."
             )
-        if others.get("n_steps", 1) != 1:
-            raise ValueError(
-                f"n_steps is {others['n_steps']!r}, but a sum of rewards cannot be relabelled with "
-                "another goal. Leave n_steps at 1."
-            )
+        _require_single_steps(others.get("n_steps", 1))
         self.env, self.copy_info_dict = env, copy_info_dict
         self.n_sampled_goal, self.goal_selection_strategy = n_sampled_goal, goal_selection_strategy
         self._infos = Infos()
@@ -88,8 +84,9 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
             **others,
         )
 
-    def _check(self, probe: ReplayBuffer) -> None:
-        Hindsight(probe, _unattached)
+    def _probe(self, chosen: dict[str, Any], seed: int) -> ReplayBuffer:
+        _require_single_steps(chosen["n_step"])
+        return Hindsight(super()._probe(chosen, seed), _unattached).buffer
 
     @classmethod
     def from_sb3(cls, buffer: buffers.ReplayBuffer, **kwargs: Any) -> Self:
@@ -224,6 +221,14 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
             self._infos.forget_evicted(self.flush())
             state["_saved_cut"] = False
         return state
+
+
+def _require_single_steps(n_steps: Any) -> None:
+    if n_steps != 1:
+        raise ValueError(
+            f"n_steps is {n_steps!r}, but a sum of rewards cannot be relabelled with another goal. "
+            "Leave n_steps at 1."
+        )
 
 
 def _rewards(

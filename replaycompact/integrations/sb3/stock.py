@@ -29,6 +29,10 @@ def steps_taken(replay: ReplayBuffer) -> int:
     return int(intake_of(replay).store.state.counts.min())
 
 
+def seed_of(replay: ReplayBuffer) -> int:
+    return intake_of(replay).store.seed
+
+
 def row_bytes(replay: ReplayBuffer) -> int:
     """The size of a row as it is added and served, with whole observations."""
     layout = intake_of(replay).store.layout

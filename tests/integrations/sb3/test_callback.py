@@ -5,9 +5,16 @@ import pytest
 pytest.importorskip("stable_baselines3")
 
 import stable_baselines3 as sb3
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.logger import configure
 
-from replaycompact.integrations.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
+from replaycompact.integrations.sb3 import (
+    PrioritizedHerReplayBuffer,
+    PrioritizedReplayBuffer,
+    PrioritizedReplayCallback,
+)
 
 
 def agent(buffer=None, **settings):
@@ -47,27 +54,77 @@ def test_beta_can_be_left_alone(priority, final_beta, beta):
 
 
 @pytest.mark.filterwarnings("ignore:`n_steps=")
+@pytest.mark.parametrize("held", [False, True])
 @pytest.mark.parametrize(
-    ("buffer", "settings", "message"),
+    ("buffer", "settings"),
     [
-        (None, {"n_steps": 3}, "n_steps is 3, but its buffer's is 1"),
-        ({"n_steps": 2, "gamma": 0.99}, {"n_steps": 3}, "n_steps is 3, but its buffer's is 2"),
-        ({"n_steps": 3, "gamma": 0.99}, {"gamma": 0.5}, "gamma is 0.5, but its buffer's is 0.99"),
-        (None, {"replay_buffer_class": None}, "replay_buffer is a ReplayBuffer"),
+        (None, {"n_steps": 3}),
+        ({"frames": {"stack": 1}}, {"n_steps": 3}),
+        ({"n_steps": 2, "gamma": 0.99}, {"n_steps": 3}),
+        ({"n_steps": 3, "gamma": 0.99}, {}),
     ],
 )
-def test_a_disagreement_stops_the_run_before_its_first_step(buffer, settings, message):
-    model = agent(buffer, **settings)
-    with pytest.raises((ValueError, TypeError), match=message):
+def test_the_buffer_takes_the_agents_gamma_and_n_steps(buffer, settings, held, tmp_path):
+    model = agent(buffer, gamma=0.5, **settings)
+    store = model.replay_buffer.store if held else None
+    model.learn(20, PrioritizedReplayCallback())
+    store = store if held else model.replay_buffer.store
+    samples = model.replay_buffer.sample(100)
+    assert (store.capacity, store.contents().reward[0]) == (100, 1.75)
+    assert set(samples.discounts.flatten().tolist()) <= {0, 0.125}
+    model.save(tmp_path / "model")
+    loaded = sb3.DQN.load(tmp_path / "model").replay_buffer
+    assert (loaded.n_steps, loaded.gamma) == (3, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("filled", "asked", "gamma"),
+    [(1, 3, 0.99), (3, 1, 0.99), (3, 3, 0.5)],
+)
+def test_a_loaded_buffer_with_other_returns_stops_the_run(filled, asked, gamma, tmp_path):
+    agent({"n_steps": filled, "gamma": 0.99}).learn(20).save_replay_buffer(tmp_path / "rows")
+    model = agent({"n_steps": asked, "gamma": gamma}, gamma=gamma)
+    model.load_replay_buffer(tmp_path / "rows")
+    with pytest.raises(ValueError, match=f"filled with: n_steps={filled} and gamma=0.99"):
         model.learn(20, PrioritizedReplayCallback())
     assert model.num_timesteps == 0
 
 
-def test_a_loaded_buffer_with_other_returns_stops_the_run(tmp_path):
-    agent().learn(20).save_replay_buffer(tmp_path / "rows")
-    model = agent({"n_steps": 3, "gamma": 0.99})
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_a_loaded_stock_buffer_is_converted_with_the_agents_options(n_steps, tmp_path):
+    stock = agent(replay_buffer_class=None).learn(40)
+    stock.save(tmp_path / "model")
+    stock.save_replay_buffer(tmp_path / "rows")
+    # As RL Zoo's -i loads them.
+    model = sb3.DQN.load(
+        tmp_path / "model",
+        make_vec_env("CartPole-v1"),
+        gamma=0.5,
+        learning_starts=0,
+        replay_buffer_class=PrioritizedReplayBuffer,
+        replay_buffer_kwargs={"priority": {"alpha": 0.9}, "n_steps": n_steps, "gamma": 0.99},
+    )
     model.load_replay_buffer(tmp_path / "rows")
-    with pytest.raises(ValueError, match="has n_steps=3, but the buffer's is 1"):
+    store = model.learn(20, PrioritizedReplayCallback()).replay_buffer.store
+    rows = store.contents()
+    assert (rows.obs[:40].cpu().numpy() == stock.replay_buffer.observations[:40, 0]).all()
+    assert (store.priority.alpha, rows.reward[0]) == (0.9, 1.75 if n_steps == 3 else 1)
+    assert 40 < len(store) > store.stats()["unmeasured"]
+
+
+@pytest.mark.parametrize("relabels", [False, True])
+def test_the_callback_alone_makes_an_agent_prioritized(relabels, tmp_path):
+    kind, env = sb3.HerReplayBuffer if relabels else None, BitFlippingEnv(3)
+    model = sb3.DQN("MultiInputPolicy", env, buffer_size=50, replay_buffer_class=kind)
+    model.learn(8).learn(8, PrioritizedReplayCallback()).save(tmp_path / "model")
+    expected = PrioritizedHerReplayBuffer if relabels else PrioritizedReplayBuffer
+    assert type(model.replay_buffer) is expected and len(model.replay_buffer.store) == 16
+    assert type(sb3.DQN.load(tmp_path / "model", env).replay_buffer) is expected
+
+
+def test_a_buffer_of_the_users_own_is_not_replaced():
+    model = agent(replay_buffer_class=type("Own", (ReplayBuffer,), {}))
+    with pytest.raises(TypeError, match="replay_buffer is a Own"):
         model.learn(20, PrioritizedReplayCallback())
 
 
