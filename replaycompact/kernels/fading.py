@@ -28,13 +28,13 @@ class Faded(NamedTuple):
 
     by: int
     rate: int  # what the logarithm loses with each newer row, or 0 for the plain score
-    oldest: int  # by this age any score is spent, and beyond it `age * rate` could overflow
+    oldest: int  # ages stop here, where any score is spent or a rank's 32 bits of age run out
 
     @classmethod
     def halving(cls, by: int, rows: float) -> Faded:
         # Rounded up, so that a row never outranks one a half-life newer with half its score.
         rate = min(math.ceil(2 ** (POINT + RATE_POINT) / Fraction(min(rows, 2**62))), 2**61)
-        return cls(by, rate, 2**62 // rate)
+        return cls(by, rate, min(2**62 // rate, 2**32 - 1))
 
 
 # What a compaction ranks by: `BY_ERROR`, `BY_RANDOM`, either of them faded, or each row's own

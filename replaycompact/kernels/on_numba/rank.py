@@ -32,19 +32,6 @@ def rebuild_index_and_tree(state: State) -> None:
     _finish.run(h, nodes)
 
 
-@helper
-def _log2(bits: int) -> int:
-    mantissa, series = bits & (2**POINT - 1), 0
-    for term in LOG_TERMS:
-        series = (series * mantissa >> POINT) + term
-    return bits + ((mantissa * (2**POINT - mantissa) >> POINT) * series >> POINT)
-
-
-@helper
-def _faded(log: int, age: int, rate: int, oldest: int) -> int:
-    return max(log - (min(age, oldest) * rate >> RATE_POINT), -MAGNITUDE)
-
-
 @parallel(ROWS)
 def _rank(first: int, last: int, job: int) -> None:
     h, by, rate, oldest, given, recent, ranks = words(job, 7)
@@ -57,20 +44,47 @@ def _rank(first: int, last: int, job: int) -> None:
                 position, cell = slot * s.envs + env, env * s.slots + slot
                 key = at(s.keys, np.int64)[position]
                 age = newest - np.int64(np.uint64(key) // np.uint64(s.envs))
-                if age < recent:
-                    score = MAGNITUDE
-                elif by == BY_ERROR:
+                if by == BY_ERROR:
                     score = at(s.errors, np.int32)[position] & MAGNITUDE
-                    if rate:
-                        score = _faded(_log2(score), age, rate, oldest)
                 elif by == BY_RANDOM:
                     score = np.int64(random_word(s.counters[SALT], key) >> np.uint64(32)) - 2**31
-                    if rate:
-                        bits = (as_bits(np.float64(2**31 - score)) >> DOUBLE_SHIFT) - DOUBLE_BIAS
-                        score = _faded(MAGNITUDE - _log2(bits), age, rate, oldest)
                 else:
                     score = at(given, np.int32)[cell]
+                score = MAGNITUDE if age < recent else score
                 at(ranks, np.int64)[cell] = score << 32 | max(2**32 - 1 - age, 0)
+    if rate:
+        for env in range(s.envs):
+            _fade(ranks + 8 * (env * s.slots + first), last - first, by, rate, oldest, recent)
+
+
+@helper
+def _fade(address: int, count: int, by: int, rate: int, oldest: int, recent: int) -> None:
+    """A pass of its own over adjacent ranks, so that LLVM can use vector instructions."""
+    ranks = at(address, np.int64)
+    for i in range(count):
+        rank = ranks[i]
+        score, age = rank >> 32, ~rank & (2**32 - 1)
+        if by == BY_ERROR:
+            log = _log2(score)
+        else:
+            bits = (as_bits(2.0**31 - np.float64(np.int32(score))) >> DOUBLE_SHIFT) - DOUBLE_BIAS
+            log = MAGNITUDE - _log2(bits)
+        score = max(log - (min(age, oldest) * rate >> RATE_POINT), -MAGNITUDE)
+        ranks[i] = rank if age < recent else score << 32 | rank & (2**32 - 1)
+
+
+@helper
+def _log2(bits: int) -> int:
+    mantissa, series = bits & (2**POINT - 1), 0
+    for term in LOG_TERMS:
+        series = _times(series, mantissa) + term
+    return bits + _times(_times(mantissa, 2**POINT - mantissa), series)
+
+
+@helper
+def _times(a: int, b: int) -> int:
+    # Vector units multiply 32 bits much faster than 64.
+    return np.int64(np.int32(np.int64(np.int32(a)) * np.int64(np.int32(b)) >> POINT))
 
 
 @parallel(ROWS)
