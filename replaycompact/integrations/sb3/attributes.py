@@ -47,6 +47,47 @@ class ReadOnly:
             )
 
 
+class Fixed:
+    """A setting that the rows are built from, so that a later change would do nothing.
+
+    Args:
+        until: The attribute whose presence fixes it.
+    """
+
+    def __init__(self, until: str, remedy: str) -> None:
+        self._until, self._remedy = until, remedy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, buffer: Any, owner: type | None = None) -> Any:
+        if buffer is None:
+            return self
+        if self._name not in vars(buffer):
+            raise AttributeError(f"The buffer has no {self._name}. See buffer.store.")
+        return vars(buffer)[self._name]
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        if self._refuses(buffer, value):
+            raise AttributeError(
+                f"Assigning {self._name} = {value!r} would have no effect. {self._remedy}"
+            )
+        vars(buffer)[self._name] = value
+
+    def _refuses(self, buffer: Any, value: Any) -> bool:
+        return self._until in vars(buffer) and value != vars(buffer)[self._name]
+
+
+class Elsewhere(Fixed):
+    """An option that the buffer only passes on. A user's subclass may have the name for its own."""
+
+    def __init__(self, remedy: str) -> None:
+        super().__init__("", remedy)
+
+    def _refuses(self, buffer: Any, value: Any) -> bool:
+        return type(buffer).__module__.startswith(f"{__package__}.")
+
+
 class _Dones(Array):
     """Read-only, but for the write that `learn()` makes under `optimize_memory_usage`.
 

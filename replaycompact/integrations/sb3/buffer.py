@@ -28,12 +28,14 @@ from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepAll, KeepNewest, KeepRandom, Retention
 from . import options, samples, steps, stock, tracing
-from .attributes import StockAttributes
+from .attributes import Elsewhere, Fixed, StockAttributes
 
 # The buffer warns after this many draws in a row with no TD error reported. It is enough that
 # looking at a few batches, or drawing several before training, is no cause.
 _UNANSWERED_DRAWS = 16
 _CPU = torch.device("cpu")
+_REBUILD = "Make a new agent or buffer with it."
+_IN_KWARGS = "Pass it in a new agent's replay_buffer_kwargs."
 
 
 class PrioritizedReplayBuffer(StockAttributes):
@@ -58,6 +60,21 @@ class PrioritizedReplayBuffer(StockAttributes):
     """
 
     _relabels = False  # whether it does a HerReplayBuffer's work
+
+    n_envs: Any = Fixed("_history", _REBUILD)
+    observation_space: Any = Fixed("_history", _REBUILD)
+    action_space: Any = Fixed("_history", _REBUILD)
+    optimize_memory_usage: Any = Fixed("_history", _REBUILD)
+    storage_device: Any = Fixed(
+        "_writer", "The rows are in use. Assign it straight after load_replay_buffer."
+    )
+    priority = Elsewhere(_IN_KWARGS)
+    retention = Elsewhere(_IN_KWARGS)
+    frames = Elsewhere(_IN_KWARGS)
+    storage_dtypes = Elsewhere(_IN_KWARGS)
+    alpha = Elsewhere("Pass replay_buffer_kwargs={'priority': {'alpha': ...}} to a new agent.")
+    beta = Elsewhere("Assign buffer.store.beta, or let PrioritizedReplayCallback anneal it.")
+    seed = Elsewhere("Call buffer.store.reseed(seed).")
 
     def __init__(
         self,

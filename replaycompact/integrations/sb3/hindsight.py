@@ -23,6 +23,7 @@ from ...buffer import ReplayBuffer
 from ...retention import Retention
 from ...samplers.hindsight import Hindsight
 from . import options, stock
+from .arrays import Array
 from .attributes import ReadOnly
 from .buffer import PrioritizedReplayBuffer
 from .infos import Infos
@@ -199,18 +200,19 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
         starts = np.maximum.accumulate(np.where(done, slots + 1, 0))
         starts = np.concatenate([np.zeros_like(starts[:1]), starts])
         stops = np.minimum.accumulate(np.where(done, slots + 1, count + 1)[::-1])[::-1]
-        lengths = np.where(stops > count, 0, stops - starts[:-1])
-        starts.flags.writeable = lengths.flags.writeable = False
-        return starts, lengths
+        return starts, np.where(stops > count, 0, stops - starts[:-1])
 
-    def _info_array(self) -> np.ndarray:
-        keys = np.asarray(self.row_keys)
-        infos = self._infos.copies(keys.ravel()).reshape(keys.shape)
-        infos.flags.writeable = False
-        return infos
+    def _table(self, name: str, values: np.ndarray) -> Array:
+        refusal = f"{name} is read from the rows. To end episodes, call truncate_last_trajectory()."
+        return Array(lambda slots, envs: values[slots, envs], values.shape, np.int64, refusal)
 
-    ep_start: Any = ReadOnly(lambda self: self._episodes()[0][:-1])
-    ep_length: Any = ReadOnly(lambda self: self._episodes()[1])
+    def _info_array(self) -> Array:
+        refusal = "infos is read-only. Change a row's dict, as in infos[slot, env].update(...)."
+        shape = self.buffer_size, self.n_envs
+        return Array(lambda *places: self._infos.of(self._keys_at(*places)), shape, object, refusal)
+
+    ep_start: Any = ReadOnly(lambda self: self._table("ep_start", self._episodes()[0][:-1]))
+    ep_length: Any = ReadOnly(lambda self: self._table("ep_length", self._episodes()[1]))
     _current_ep_start: Any = ReadOnly(lambda self: self._episodes()[0][-1] % self._slots())
     infos: Any = ReadOnly(_info_array)
 

@@ -46,10 +46,15 @@ class Infos:
             self._by_key = {key: held[key] for key in store.stored_keys().tolist() if key in held}
             self._generation = store.generation
 
-    def copies(self, keys: Any) -> np.ndarray:
+    def of(self, keys: Any) -> np.ndarray:
         """An array of these rows' dicts. A row that came without one has an empty one."""
         found = np.empty(len(keys), object)
-        found[:] = [deepcopy(self._by_key.get(key, {})) for key in keys.tolist()]
+        found[:] = [self._by_key.get(key, {}) for key in keys.tolist()]
+        return found
+
+    def copies(self, keys: Any) -> np.ndarray:
+        found = self.of(keys)
+        found[:] = [deepcopy(info) for info in found]
         return found
 
     def __getstate__(self) -> dict[str, Any]:

@@ -282,8 +282,9 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(n_steps, tmp_path):
 def test_a_buffer_saved_for_a_gpu_can_be_given_another_place():
     saved = PrioritizedReplayBuffer(10, BOX, BOX, "cpu")
     play([saved], 3)
-    saved.storage_device = "cuda:99"
     loaded = deepcopy(saved)
+    loaded.storage_device = "cuda:99"
+    loaded = deepcopy(loaded)
     with pytest.raises(ValueError, match="storage_device is 'cuda:99'"):
         loaded.size()
     loaded.storage_device = "cpu"
@@ -446,6 +447,36 @@ def test_writing_to_the_stock_attributes_fails_loudly():
     for name, value in [("pos", 3), ("full", True), ("rewards", np.ones((10, 1)))]:
         with pytest.raises(AttributeError, match=f"{name} cannot be assigned"):
             setattr(buffer, name, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "remedy"),
+    [
+        ("n_envs", 2, "new agent"),
+        ("observation_space", IMAGE, "new agent"),
+        ("optimize_memory_usage", True, "new agent"),
+        ("storage_device", "cpu", "after load_replay_buffer"),
+        ("priority", rc.Uniform(), "replay_buffer_kwargs"),
+        ("retention", rc.KeepNewest(), "replay_buffer_kwargs"),
+        ("alpha", 0.1, "replay_buffer_kwargs"),
+        ("beta", 1, r"store\.beta"),
+        ("seed", 1, r"store\.reseed"),
+        ("n_steps", 3, "new buffer"),
+    ],
+)
+def test_a_setting_that_cannot_change_is_refused(name, value, remedy):
+    buffer = PrioritizedReplayBuffer(10, BOX, BOX, "cpu", gamma=0.9)
+    play([buffer], 3)
+    before = getattr(buffer, name, None)
+    with pytest.raises((AttributeError, ValueError), match=f"{name}.*{remedy}"):
+        setattr(buffer, name, value)
+    assert getattr(buffer, name, None) == before
+
+
+def test_a_subclass_may_have_attributes_with_the_names_of_options():
+    buffer = type("Own", (PrioritizedReplayBuffer,), {})(10, BOX, BOX)
+    buffer.alpha = 0.1
+    assert (buffer.alpha, buffer.store.priority.alpha) == (0.1, 0.6)
 
 
 def test_auto_storage_takes_under_half_of_the_gpus_free_memory(monkeypatch):

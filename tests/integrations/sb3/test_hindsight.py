@@ -224,6 +224,12 @@ def test_sb3s_record_of_episodes_can_be_read():
     for name in ("ep_start", "ep_length", "_current_ep_start"):
         np.testing.assert_array_equal(getattr(ours, name)[:15], getattr(stock, name)[:15])
     assert [i["bonus"] for i in ours.infos[:15, 1]] == [i["bonus"] for i in stock.infos[:15, 1]]
+    ours.infos[2, 1]["bonus"] = [5]
+    assert ours.infos[2][1]["bonus"] == [5]
+    with pytest.raises(ValueError, match="Change a row's dict"):
+        ours.infos[2, 1] = {}
+    with pytest.raises(ValueError, match="truncate_last_trajectory"):
+        ours.ep_length[2] = 0
 
 
 @pytest.mark.parametrize(
