@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +11,16 @@ from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
 
 from ...checkpoint import archive, stores
 from ...checkpoint.settings import Choices
-from ...checkpoint.snapshot import Snapshot, parsing, whole
+from ...checkpoint.snapshot import Snapshot, from_dict, parsing, whole
 from .structure import Node, Structure
 from .table import FIRST_INDEX, Table
 from .trajectories import END_FIELDS
 
 _FILE = "rows.zip"
+_STOCK = (
+    "comes from one of TorchRL's own storages. Load it into a TorchRL buffer that is made as the "
+    "saved one was, and pass its rows on with rb.extend(that[:])."
+)
 
 
 def capture(table: Table) -> Snapshot:
@@ -50,7 +56,22 @@ def restore(snapshot: Snapshot, choices: Choices) -> Table:
 def load_into(storage: Any, snapshot: Snapshot) -> None:
     table = restore(snapshot, stores.choices_of(storage.table.store))
     storage.check_table(table, storage.slice_len, "The saved retention")
-    storage.table, storage.max_size = table, table.store.state.capacity
+    saved, envs = table.store.state.capacity, table.store.envs
+    if saved > storage.max_size:
+        warnings.warn(
+            f"The saved buffer has capacity {saved:,}, so this one grows to that from "
+            f"{storage.max_size:,}. Make it with the saved capacity or more.",
+            stacklevel=2,
+        )
+    elif saved + envs <= storage.max_size:
+        table.grow(storage.max_size)
+    storage.use_table(table)
+
+
+def from_state(state_dict: Mapping[str, Any]) -> Snapshot:
+    if isinstance(state_dict, Mapping) and "_storage" in state_dict:
+        raise ValueError(f"The state dict {_STOCK}")
+    return from_dict(state_dict)
 
 
 class Checkpointer(StorageCheckpointerBase):
@@ -67,5 +88,7 @@ class Checkpointer(StorageCheckpointerBase):
             archive.write(file, capture(storage.table))
 
     def loads(self, storage: Any, path: str | Path) -> None:
+        if not (Path(path) / _FILE).exists() and any(Path(path).glob("*meta*.json")):
+            raise ValueError(f"{path} has no {_FILE}, so it {_STOCK}")
         with archive.read(Path(path) / _FILE) as snapshot:
             load_into(storage, snapshot)

@@ -74,6 +74,9 @@ class CompactingStorage(Storage):
         composition.adapt(buffer, self.ndim)
         self._attaching = buffer
 
+    def use_table(self, table: Table) -> None:
+        self.__dict__.update(table=table, max_size=table.store.state.capacity)
+
     def serve_slices(self, length: int, trajectories: Trajectories) -> None:
         """Keep each env's steps in order from now on, or say why that cannot be."""
         if (length, trajectories) != (self.slice_len, self.trajectories):
@@ -205,7 +208,7 @@ class CompactingStorage(Storage):
             return to_dict(saving.capture(self.table))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        saving.load_into(self, from_dict(state_dict))
+        saving.load_into(self, saving.from_state(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is not None:
@@ -278,7 +281,7 @@ def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
         else:
             index = table.append(nodes, rows, count, entry, storage.trajectories)
     if by_env:
-        storage.max_size = table.store.state.capacity
+        storage.use_table(table)
     return index if axes == 1 else index.view(lead[::-1]).t().contiguous()
 
 

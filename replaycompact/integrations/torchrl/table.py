@@ -119,6 +119,21 @@ class Table:
             store.extend(write.part(done, stop))
             done = stop
 
+    def grow(self, capacity: int) -> None:
+        """Resize a table that nothing else uses yet."""
+        store, state, size = self.store, self.store.state, len(self.store)
+        if state.ring and (gone := self.written - size):
+            # A ring's rows lie where their keys say, and must fill the first positions of the
+            # larger one too. So the keys start again from 0, and `base` keeps the indices.
+            for array in (store.packed_rows, state.keys, state.errors, state.masses):
+                array[:size] = array[:size].roll(-gone, 0)
+            state.keys[:size] -= gone
+            state.counts.copy_(state.lengths)
+            store.kernels.rebuild_index_and_tree(state)
+            store.loaded()
+            self.base, self._written = self.base + gone, size
+        store.resize(capacity)
+
     def overwrite(self, slots: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:
         """Replace these columns of some rows, which keep their indices and priorities."""
         merged, layout = self.structure.merged(nodes), self._widened(columns, slots.ndim)
