@@ -128,12 +128,12 @@ class CompactingStorage(Storage):
                 return
         without = _ADDED if composition.check_buffers(self) is not None else ()
         with table.store.lock:
-            slots = table.slots(cursor)
-            data = _stacked(data) if slots.ndim and isinstance(data, list) else data
-            nodes, columns = table.structure.split(data, slots.ndim, without)
-            if not slots.ndim:
-                slots, columns = slots[None], {name: t[None] for name, t in columns.items()}
-            table.overwrite(slots, nodes, columns)
+            keys = table.keys_to_write(cursor)
+            data = _stacked(data) if keys.ndim and isinstance(data, list) else data
+            nodes, columns = table.structure.split(data, keys.ndim, without)
+            if not keys.ndim:
+                keys, columns = keys[None], {name: t[None] for name, t in columns.items()}
+            table.overwrite(keys, nodes, columns)
 
     def get(self, index: Any) -> Any:
         buffer, table = composition.check_buffers(self), self.table

@@ -134,16 +134,21 @@ class Table:
             self.base, self._written = self.base + gone, size
         store.resize(capacity)
 
-    def overwrite(self, slots: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:
+    def overwrite(self, keys: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:
         """Replace these columns of some rows, which keep their indices and priorities."""
-        merged, layout = self.structure.merged(nodes), self._widened(columns, slots.ndim)
-        sources = layout.sources(columns, tuple(slots.shape), self.store.device)
+        merged, layout = self.structure.merged(nodes), self._widened(columns, keys.ndim)
+        sources = layout.sources(columns, tuple(keys.shape), self.store.device)
         self._adopt(merged, layout, None)
-        packed = self.store.packed_rows[slots]
-        targets = dict(zip(layout.fields, layout.views(packed), strict=True))
-        for name, source in zip(columns, sources, strict=True):
-            targets[name].copy_(source)
-        self.store.packed_rows[slots] = packed
+        named = {name: t.contiguous() for name, t in zip(columns, sources, strict=True)}
+        self.store.put(keys.reshape(-1), [named.get(name) for name in layout.fields])
+
+    def keys_to_write(self, index: Any) -> Tensor:
+        """A bad slot is an error. An index may name a row that has gone, which a write skips."""
+        if not isinstance(index, slice):
+            index = self.integers(index)
+            by_slot = index < NO_ROW
+            return self.keys(index.masked_scatter(by_slot, self.slots(index[by_slot])))
+        return self.keys(self.slots(index))
 
     def _widened(self, columns: Mapping[str, Tensor], axes: int) -> Layout:
         """The store's layout, with a field added for each of `columns` that it lacks."""

@@ -248,3 +248,15 @@ def test_a_loss_module_reads_the_weights_and_reports_its_errors(name):
     )
     rb.update_tensordict_priority(batch)
     torch.testing.assert_close(rb.storage.priorities(batch["index"]), batch["td_error"])
+
+
+def test_a_write_to_rows_that_have_gone_is_dropped_and_counted():
+    rb = make_replay_buffer(8, retention=rc.KeepTop(0.5, 0))
+    index = rb.extend(rows(0, 8, td_error=torch.arange(8.0)))
+    rb.extend(rows(8, 10, td_error=torch.ones(2)))
+    rb[index] = TensorDict(id=100 + torch.arange(8), batch_size=[8])
+    assert errors_by_id(rb) == {104: 4, 105: 5, 106: 6, 107: 7, 8: 1, 9: 1}
+    assert rb.storage.stats()["dropped_updates"] == 4
+    with pytest.raises(IndexError, match="7, which is no slot"):
+        rb[[0, 7]] = TensorDict(id=[0, 0], batch_size=[2])
+    assert 0 not in errors_by_id(rb)

@@ -337,3 +337,15 @@ def test_so_is_a_dump_that_holds_no_slices(retention, message):
     with pytest.raises(ValueError, match=message):
         rb.load_state_dict(saved.state_dict())
     assert set(starts(rb.sample(20 * L))) == {0, 1000}
+
+
+def test_latents_that_are_written_back_skip_the_padding():
+    rb = make_replay_buffer(20, slice_len=L, strict_length=False, pad_output=True, seed=0)
+    rb.extend(episodes(2, 5).set("latent", torch.zeros(7, 3)))
+    batch = rb.sample(40 * L).view(-1, L)
+    latent = (
+        batch["name"].float().where(batch["collector", "mask"], -1)[..., None].expand(-1, -1, 3)
+    )
+    rb[batch["index"]] = TensorDict(latent=latent, batch_size=batch.shape)
+    assert rb[:]["latent"][:, 2].tolist() == rb[:]["name"].tolist()
+    assert rb.storage.stats()["dropped_updates"] == 0
