@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,11 @@ from torchrl.data.replay_buffers.samplers import PrioritizedSampler, Sampler
 
 from ...base import checks
 from ...base.inputs import as_tensor
+from ...retention import KeepTop
 from ...store import RowStore
 from .storage import CompactingStorage, one_each
+
+_PATIENCE = 1000  # samples with no TD error reported, before a buffer that needs them warns
 
 
 class CompactingSampler(PrioritizedSampler):
@@ -25,6 +29,8 @@ class CompactingSampler(PrioritizedSampler):
     """
 
     _goes_by_key = True  # for `composition.check_parts`
+    _patience = _PATIENCE  # samples left, or 0 never to warn
+    _default_was_read = False
 
     # `update_tensordict_priority` ignores any sampler that is no `PrioritizedSampler`. That
     # class's own constructor is not called, since it builds trees from the C++ extension.
@@ -64,7 +70,20 @@ class CompactingSampler(PrioritizedSampler):
             self._store.reseed(
                 torch.randint(2**62, (), generator=generator, device=generator.device)
             )
-        return self._draw(storage, size)
+        drawn = self._draw(storage, size)
+        if self._patience:
+            self._patience -= 1
+            store = storage.table.store
+            needs_errors = store.params.alpha or isinstance(store.retention, KeepTop)
+            if not self._patience and needs_errors:
+                warnings.warn(
+                    f"After {_PATIENCE} samples no td_error has been reported, so priorities play "
+                    "no part in what is drawn or kept. Set batch['td_error'], which a loss writes "
+                    "only in its forward, and call rb.update_tensordict_priority(batch).",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        return drawn
 
     def _draw(self, storage: CompactingStorage, size: int) -> tuple[Tensor, dict[Any, Tensor]]:
         index, weight = storage.table.draw(size)
@@ -76,6 +95,11 @@ class CompactingSampler(PrioritizedSampler):
             self._expects_reset = False
             return
         index, errors = table.integers(index), as_tensor("priority", priority)
+        was_read, self._default_was_read = self._default_was_read, False
+        # For a batch with no `td_error`, TorchRL reads `default_priority` and expands it. That is
+        # no measurement, and would raise every sampled row to the top.
+        if was_read and errors.stride() == (0,):
+            return
         if index.ndim != 1 or errors.shape != index.shape:
             index, errors = (
                 index.reshape(-1),
@@ -89,6 +113,7 @@ class CompactingSampler(PrioritizedSampler):
             if added is not None and _is_echo(table.store, index, added, keys, errors):
                 return
             table.store.update(keys, errors)
+        self._patience = 0
 
     def add(self, index: Any) -> None:
         self._added = index
@@ -104,6 +129,7 @@ class CompactingSampler(PrioritizedSampler):
     @property
     def default_priority(self) -> float:
         """The largest measured error among the stored rows, or 1. A new row starts with it."""
+        self._default_was_read = True
         return float(self._store.default_error())
 
     @property

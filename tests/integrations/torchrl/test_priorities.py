@@ -260,3 +260,37 @@ def test_a_write_to_rows_that_have_gone_is_dropped_and_counted():
     with pytest.raises(IndexError, match="7, which is no slot"):
         rb[[0, 7]] = TensorDict(id=[0, 0], batch_size=[2])
     assert 0 not in errors_by_id(rb)
+
+
+@pytest.mark.parametrize("ndim", [1, 2])
+@pytest.mark.parametrize("slice_len", [None, 2])
+@pytest.mark.parametrize("size", [2, 8])
+def test_a_batch_without_errors_changes_no_priority(ndim, slice_len, size):
+    rb = make_replay_buffer(8, ndim=ndim, slice_len=slice_len, seed=0)
+    index = rb.extend(rows(0, 8, episode=torch.zeros(8)).view(*[2, 4] if ndim == 2 else [8]))
+    rb.update_priority(index.view(-1)[:3], torch.tensor([1.0, 2, 3]))
+    before = errors_by_id(rb)
+    for _ in range(10):
+        rb.update_tensordict_priority(rb.sample(size))
+    assert errors_by_id(rb) == before and rb.storage.stats()["unmeasured"] == 5
+    rb.update_priority(index, rb.sampler.default_priority)
+    assert set(errors_by_id(rb).values()) == {3}
+
+
+@pytest.mark.parametrize(
+    ("options", "reports", "warns"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"priority": rc.Uniform()}, False, True),
+        ({"priority": rc.Uniform(), "retention": rc.KeepNewest()}, False, False),
+    ],
+)
+def test_errors_that_never_come_are_reported_once(options, reports, warns, monkeypatch, recwarn):
+    rb = make_replay_buffer(8, **options)
+    monkeypatch.setattr(rb.sampler, "_patience", 5)
+    for step in range(12):
+        rb.add(rows(step, step + 1)[0])
+        batch = rb.sample(1)
+        rb.update_tensordict_priority(batch.set("td_error", torch.ones(1)) if reports else batch)
+    assert sum("no td_error has been reported" in str(w.message) for w in recwarn) == warns
