@@ -152,8 +152,20 @@ class CompactingSampler(PrioritizedSampler):
     def beta(self, value: float) -> None:
         self._store.set_beta(value)
 
-    # Programs older than the two properties anneal through these, which must not be ignored.
-    _alpha, _beta = alpha, beta
+    @property
+    def eps(self) -> float:
+        return self._store.params.eps
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        if value != self.eps:
+            raise ValueError(
+                f"eps is {value}, but the storage's is fixed at {self.eps}. Choose it with "
+                "priority= when you make the storage."
+            )
+
+    # Programs older than TorchRL's properties assign to these, which must not be ignored.
+    _alpha, _beta, _eps = alpha, beta, eps
 
     @property
     def max_size(self) -> int:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torchrl.data import Storage
 from torchrl.data.replay_buffers.utils import _reduce
 
-from ...base import checks
+from ...base import checks, devices
 from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import from_dict, to_dict
 from ...priority import Priority, Proportional
@@ -69,6 +69,18 @@ class CompactingStorage(Storage):
         self.device = self.table.store.device
         self._attaching: Any = None
         super().__init__(max_size)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("max_size", "ndim", "device") and name in vars(self):
+            wanted = devices.resolve(name, value) if name == "device" else value
+            if wanted != getattr(self, name):
+                raise AttributeError(
+                    f"{name} cannot be set to {value!r}, since the rows would not follow it. Make "
+                    "a new buffer with that value. If only its capacity or device differs, it can "
+                    "load this one's state_dict()."
+                )
+            return
+        super().__setattr__(name, value)
 
     def attach(self, buffer: Any) -> None:
         composition.adapt(buffer, self.ndim)

@@ -106,3 +106,28 @@ def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.delitem(sys.modules, "replaycompact.integrations.torchrl")
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[torchrl\]"'):
         importlib.import_module("replaycompact.integrations.torchrl")
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [
+        ("storage", "max_size", 16),
+        ("storage", "ndim", 2),
+        ("sampler", "alpha", 0.1),
+        ("sampler", "eps", 0.1),
+        ("sampler", "_eps", 0.1),
+    ],
+)
+def test_a_setting_that_the_rows_would_not_follow_cannot_be_assigned(part, name, value):
+    part = getattr(make_replay_buffer(8), part)
+    setattr(part, name, before := getattr(part, name))
+    with pytest.raises((AttributeError, ValueError), match=f"{name.lstrip('_')}.*{value}"):
+        setattr(part, name, value)
+    assert getattr(part, name) == before
+
+
+def test_nor_can_an_entry_that_is_not_stored():
+    rb = make_replay_buffer(8)
+    rb.extend(ROWS.clone())
+    with pytest.raises(ValueError, match="call update_priority"):
+        rb["priority_weight"] = torch.ones(4)

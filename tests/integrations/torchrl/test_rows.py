@@ -228,3 +228,31 @@ def test_views_of_stored_rows_can_be_added_across_a_compaction():
     rb.update_priority(index, torch.arange(8.0))
     rb.extend(rb[:3])
     assert sorted(rb[...]["x"].tolist()) == [0, 1, 2, 4, 5, 6, 7]
+
+
+@pytest.mark.filterwarnings("ignore:The rows have the new entries")
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda rb: rb.__setitem__("x", torch.arange(4.0)),
+        lambda rb: rb.__setitem__("new", torch.arange(4.0)),
+        lambda rb: rb.__setitem__(("next", "x"), torch.arange(4.0)),
+        lambda rb: rb.__setitem__("task", "push"),
+        lambda rb: rb.set_("x", torch.arange(4.0)),
+        lambda rb: rb.set_("task", "push"),
+        lambda rb: rb.set_at_(("next", "x"), torch.tensor(7.0), 2),
+        lambda rb: rb.update_(TensorDict(x=torch.arange(4.0), task="push", batch_size=[4])),
+    ],
+)
+def test_writing_an_entry_does_what_it_does_in_torchrls_full_storage(write):
+    from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+
+    found = []
+    for rb in make_replay_buffer(9), TensorDictReplayBuffer(storage=LazyTensorStorage(4)):
+        entries = {"x": torch.zeros(4), ("next", "x"): torch.zeros(4), "task": "reach"}
+        rb.extend(TensorDict(entries, [4]))
+        write(rb)
+        rows = [rb[slot].exclude("index").flatten_keys() for slot in range(4)]
+        found.append([{key: row[key] for key in row.keys()} for row in rows])  # noqa: SIM118
+    assert found[0] == found[1]
+    assert found[0] != [{"x": 0, "next.x": 0, "task": "reach"}] * 4
