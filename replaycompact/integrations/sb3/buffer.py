@@ -27,7 +27,7 @@ from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepAll, KeepNewest, KeepRandom, Retention
-from . import options, samples, steps, stock, tracing
+from . import callers, options, samples, steps, stock, tracing
 from .attributes import Elsewhere, Fixed, StockAttributes
 
 # The buffer warns after this many draws in a row with no TD error reported. It is enough that
@@ -287,20 +287,14 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """SB3's samples, drawn by priority, with `keys` and `weights` as further attributes."""
-        replay, n_step = self._writer.flush(), self._n_steps > 1
-        if n_step and not len(replay):
+        replay = self._writer.flush()
+        if self._n_steps > 1 and not len(replay):
             # An agent may train before any return is whole. SB3 also serves shorter ones then.
             replay.end_episodes()
-        batch = self._served(self._draw(replay, batch_size), env)
-        drawn = samples.samples_of(batch, discounts=n_step)
-        if self.auto_priorities:
-            feedback = tracing.Feedback(batch.key, batch.weight, self._update)
-            tracing.trace(drawn.rewards, feedback)
-            self._latest = latest = id(batch.key)
-            # The entry removes itself, as in a WeakValueDictionary, which is slower.
-            self._feedback[latest] = weakref.ref(feedback, partial(self._feedback.pop, latest))
-        else:
-            drawn.weights = batch.weight
+        batch = self._draw(replay, batch_size)
+        if callers.in_callback():  # its losses are not the critic's
+            return self._samples(batch, env, traced=False)
+        drawn = self._samples(batch, env, traced=self.auto_priorities)
         self._unanswered += 1
         if self._unanswered > _UNANSWERED_DRAWS and not self._warned_unanswered:
             self._warn_unanswered()
@@ -308,6 +302,18 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     def _draw(self, replay: ReplayBuffer, batch_size: int) -> Batch:
         return replay.sample(batch_size)
+
+    def _samples(self, batch: Batch, env: VecNormalize | None, traced: bool) -> Any:
+        drawn = samples.samples_of(self._served(batch, env), discounts=self._n_steps > 1)
+        if traced:
+            feedback = tracing.Feedback(batch.key, batch.weight, self._update)
+            tracing.trace(drawn.rewards, feedback)
+            self._latest = latest = id(batch.key)
+            # The entry removes itself, as in a WeakValueDictionary, which is slower.
+            self._feedback[latest] = weakref.ref(feedback, partial(self._feedback.pop, latest))
+        else:
+            drawn.weights = batch.weight
+        return drawn
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`.
@@ -369,7 +375,7 @@ class PrioritizedReplayBuffer(StockAttributes):
                 f"{env.clip_reward}. With n_steps={self._n_steps}, rewards are summed as they are "
                 "stored, so the sum is clipped, where SB3 clips each reward. To match it, pass "
                 "clip_reward=np.inf and clip in the env, or use n_steps=1.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return clips
 
