@@ -266,6 +266,14 @@ def test_like_gives_a_buffer_that_mixes():
         from_dataset(some(), like={})
 
 
+def test_like_gives_its_devices_and_tensors_may_be_anywhere(fast_backend):
+    own = online(device=fast_backend.device, sample_device="cpu")
+    data = {name: torch.from_numpy(array).to(own.device) for name, array in some().items()}
+    demos = from_dataset(data, like=own, num_envs=3, backend=fast_backend.name)
+    assert (demos.device, demos.sample_device) == (own.device, own.sample_device)
+    assert_same(demos, from_dataset(some(), num_envs=3))
+
+
 # Refusals
 
 
@@ -288,6 +296,7 @@ FAULTS = {
     r"actions has 7 steps, but its rewards has \d+": lambda d: d | {"actions": d["actions"][:7]},
     "timeouts has 7 steps": lambda d: d | {"timeouts": d["timeouts"][:7]},
     r"rewards has shape \[\d+, 2\]": lambda d: d | {"rewards": d["observations"][:, 0]},
+    "rewards is nested": lambda d: d | {"rewards": {"task": d["rewards"]}},
     "rewards is a single value": lambda d: d | {"rewards": 1.0},
     "actions has dtype <U": lambda d: d | {"actions": d["actions"].astype(str)},
     "next_observations has shape": lambda d: d | {"next_observations": d["rewards"]},
@@ -355,6 +364,9 @@ def test_short_episodes_get_the_frames_that_they_need(dim, envs, small_pieces):
     buffer = rc.ReplayBuffer(len(demos) + 9, retention=rc.KeepAll(), **options)
     buffer.add_dataset({name: array[:3] for name, array in data.items()})
     assert_refused(buffer, data, "more shared frames")
+    resize_as_told(buffer, data)
+    buffer.add_dataset(data)
+    assert len(buffer) == len(demos) + 3
 
 
 class Watched:

@@ -84,6 +84,8 @@ def flags(name: str, array: Any) -> NDArray[np.bool_]:
 
 
 def require_scalars(name: str, array: Any) -> None:
+    if isinstance(array, dict | tuple):
+        raise TypeError(f"The dataset's {name} is nested. Pass one number for each step.")
     if tuple(array.shape[1:]) not in ((), (1,)):
         raise ValueError(
             f"The dataset's {name} has shape {list(array.shape)}. Pass [steps] or [steps, 1], "

@@ -18,7 +18,6 @@ from ..core import transitions
 from ..core.buffer import BaseBuffer, intake_of
 from ..core.intake import TransitionIntake
 from ..frames.codec import FrameCodec
-from ..retention import KeepAll
 from ..store.layout import Layout
 from . import source as sources
 from .episodes import EpisodeSource
@@ -63,19 +62,19 @@ def load(
         # A row takes the memory of its arrays as they are read, or as they are cast.
         read = sum(array.nbytes for array in nest.flatten(nest.spec_of("", first), "", first))
         size = sources.PIECE_BYTES // max(read, layout.row_bytes)
-        total, keeps_all = int(source.ends[-1]), isinstance(store.retention, KeepAll)
+        total = int(source.ends[-1])
 
         if resize:
             store.resize(math.ceil(total / store.envs) * store.envs)
         free = _free_slots(intake)
-        if keeps_all and total > free.sum():
+        if store.keeps_all and total > free.sum():
             raise ValueError(
                 f"The dataset has {total:,} transitions, but the buffer keeps all its rows and has "
                 f"room for {free.sum():,}. "
                 + _remedy(intake, math.ceil((total - free.sum()) / store.envs), new)
             )
         edges = split(source.ends, free)
-        if isinstance(codec := store.codec, FrameCodec) and (keeps_all or resize):
+        if isinstance(codec := store.codec, FrameCodec) and (store.keeps_all or resize):
             pieces = _checked(layout, _pieces(source, edges, size))
             needed = frames_needed(pieces, codec.stored_layout(layout), codec.frames)
             if (short := int((needed - free_frames(store, codec)).max())) > 0:
