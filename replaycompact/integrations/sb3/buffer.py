@@ -33,6 +33,9 @@ from .attributes import Elsewhere, Fixed, StockAttributes
 # The buffer warns after this many draws in a row with no TD error reported. It is enough that
 # looking at a few batches, or drawing several before training, is no cause.
 _UNANSWERED_DRAWS = 16
+# After this many, the agent may be computing rewards of its own, and `dones` is followed into the
+# target as well. Doing that from the start would slow every other agent.
+_DRAWS_BEFORE_DONES = 4
 _CPU = torch.device("cpu")
 _REBUILD = "Make a new agent or buffer with it."
 _IN_KWARGS = "Pass it in a new agent's replay_buffer_kwargs."
@@ -60,6 +63,7 @@ class PrioritizedReplayBuffer(StockAttributes):
     """
 
     _relabels = False  # whether it does a HerReplayBuffer's work
+    _traces_dones = False
 
     n_envs: Any = Fixed("_history", _REBUILD)
     observation_space: Any = Fixed("_history", _REBUILD)
@@ -307,7 +311,10 @@ class PrioritizedReplayBuffer(StockAttributes):
         drawn = samples.samples_of(self._served(batch, env), discounts=self._n_steps > 1)
         if traced:
             feedback = tracing.Feedback(batch.key, batch.weight, self._update)
-            tracing.trace(drawn.rewards, feedback)
+            tracing.trace(drawn.rewards, feedback).is_field = True
+            if self._traces_dones or self._unanswered >= _DRAWS_BEFORE_DONES:
+                tracing.trace(drawn.dones, feedback)
+                self._traces_dones = True
             self._latest = latest = id(batch.key)
             # The entry removes itself, as in a WeakValueDictionary, which is slower.
             self._feedback[latest] = weakref.ref(feedback, partial(self._feedback.pop, latest))
@@ -403,6 +410,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         # Pickle cannot name a user's policy class that came back from model.load.
         state = vars(self) | {"_feedback": None, "_options": cloudpickle.dumps(self._options)}
         state.pop("_places", None)
+        state.pop("_traces_dones", None)
         # Whoever loads this has not seen the warnings, and may train another agent.
         state |= {"_unanswered": 0, "_warned_unanswered": False, "_warned_clipping": False}
         if (writer := state.pop("_writer", None)) is not None:

@@ -12,11 +12,13 @@ from torch.utils._pytree import tree_map
 
 from ...base.devices import moved
 from ...batch import Batch
+from . import tracing
 
 
 class _Prioritized:
     """Attributes beside the tuple's fields, so that SB3's samples unpack as before."""
 
+    rewards: Tensor
     keys: Tensor  # int64 [batch], for `update_priorities`
     _weights: Tensor | None = None
 
@@ -36,6 +38,9 @@ class _Prioritized:
         self._weights = weights
 
     def _replace(self, **fields: Any) -> Any:
+        # While one of these stays, the rows have kept their order.
+        if "rewards" in fields and {"observations", "actions", "next_observations"} - {*fields}:
+            fields["rewards"] = tracing.in_place_of(self.rewards, fields["rewards"])
         changed = super()._replace(**fields)  # type: ignore[misc]
         vars(changed).update(vars(self))
         return changed

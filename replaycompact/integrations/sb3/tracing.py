@@ -14,7 +14,7 @@ So the rewards go out as a tensor subclass, which torch consults about each oper
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -40,6 +40,7 @@ _EXPAND = _functions("expand expand_as repeat")
 _RECAST = _EXPAND | _functions(
     "detach clone contiguous to float double type_as view view_as reshape flatten squeeze unsqueeze"
 )
+_JOIN = _functions("cat concat concatenate")
 # In place, these leave a traced tensor with rows that are no longer the batch's.
 _OVERWRITE = _functions("copy index_copy index_put scatter t transpose")
 
@@ -87,6 +88,28 @@ class Feedback:
             self.report(self._keys, errors.view(-1))
 
 
+class _Joined(Feedback):
+    """For batches that were put end to end. Rows from elsewhere have a weight of 1."""
+
+    def __init__(self, parts: list[tuple[Feedback | None, int]], like: Tensor) -> None:
+        self.rows, self._parts = like.shape[0], parts
+        self._weights = torch.cat(
+            [
+                torch.ones(rows, 1, device=like.device) if part is None else part._weights  # noqa: SLF001
+                for part, rows in parts
+            ]
+        )
+
+    def _record(self, errors: Tensor) -> None:
+        pieces = errors.split([rows for _, rows in self._parts])
+        for (part, _), piece in zip(self._parts, pieces, strict=True):
+            if part is not None:
+                part._record(piece)  # noqa: SLF001
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Joined) and self._parts == other._parts
+
+
 def _errors(prediction: Tensor, target: Tensor, axis: int) -> Tensor:
     """TD errors as `[batch, critics]`."""
     # A quantile loss pairs each predicted quantile with each of the target's, on the last two axes.
@@ -103,6 +126,7 @@ class Traced(Tensor):
 
     feedback: Feedback | None = None
     is_target = False
+    is_field = False  # of the samples, and so in the batch's order whatever is copied into it
 
     @classmethod
     def __torch_function__(
@@ -116,7 +140,10 @@ class Traced(Tensor):
                 return _passed_on(result, args, adds=func in _BOOTSTRAP, broadcasts=True)
             if func in _RECAST or (func is Tensor.__getitem__ and _takes_all_rows(*args)):
                 return _passed_on(result, args[:1], adds=False, broadcasts=func in _EXPAND)
-            if func in _OVERWRITE and type(result) is Traced:
+            if func in _JOIN and args:
+                return _joined(result, args[0])
+            overwritten = func in _OVERWRITE and type(result) is Traced
+            if overwritten and not (func is Tensor.copy_ and result.is_field):
                 result.feedback = None
             return result
 
@@ -133,6 +160,17 @@ def trace(tensor: Tensor, feedback: Feedback) -> Traced:
     traced = cast(Traced, tensor)
     traced.feedback = feedback
     return traced
+
+
+def in_place_of(old: Any, new: Any) -> Any:
+    """`new`, with the trace of the samples' field that it replaces, if it has as many rows."""
+    feedback = old.feedback if type(old) is Traced else None
+    if feedback is None or type(new) not in (Tensor, Traced):
+        return new
+    if getattr(new, "feedback", None) is feedback or new.shape[:1] != (feedback.rows,):
+        return new
+    # A new tensor on the same memory, since the caller may use this one again.
+    return trace(new.as_subclass(Tensor), feedback)
 
 
 def _compared(func: Any, first: Any = None, second: Any = None) -> tuple[Tensor, Tensor] | None:
@@ -161,12 +199,22 @@ def _passed_on(result: Any, args: tuple[Any, ...], *, adds: bool, broadcasts: bo
     for source in sources:
         is_target |= source.is_target
         # Broadcasting puts new axes in front of the rows, and one may be as long as the batch.
-        if source.feedback is not feedback or (broadcasts and source.ndim != result.ndim):
+        if source.feedback != feedback or (broadcasts and source.ndim != result.ndim):
             feedback = None
     if feedback is not None and result.ndim and result.shape[0] == feedback.rows:
         trace(result, feedback).is_target = is_target
     elif type(result) is Traced:
         result.feedback = None
+    return result
+
+
+def _joined(result: Tensor, tensors: Sequence[Any]) -> Tensor:
+    if all(tensor.shape[0] == result.shape[0] for tensor in tensors):  # side by side
+        return _passed_on(result, tuple(tensors), adds=False, broadcasts=True)
+    parts = [(getattr(tensor, "feedback", None), tensor.shape[0]) for tensor in tensors]
+    traced = [tensor for tensor, (part, _) in zip(tensors, parts, strict=True) if part is not None]
+    if traced and all(part is None or part.rows == rows for part, rows in parts):
+        trace(result, _Joined(parts, result)).is_target = all(t.is_target for t in traced)
     return result
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 pytest.importorskip("stable_baselines3")
 
 from gymnasium import spaces
+from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
 from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
 
@@ -56,6 +57,7 @@ LOSSES = {
     "repeated": lambda q, y: F.mse_loss(q.repeat(1, 3), y.repeat(1, 3)),
     "after an ellipsis": lambda q, y: F.mse_loss(q, y[..., 0][..., None]),
     "critics first": lambda q, y: (q.expand(ROWS, ROWS, 1) - y).square().mean(),
+    "side by side": lambda q, y: F.mse_loss(q.expand(-1, 2), torch.cat([y, y], 1)),
     "two losses": lambda q, y: F.mse_loss(q, y) + F.l1_loss(q, y),
     "float64": lambda q, y: F.mse_loss(q.double(), y.double()),
 }
@@ -95,6 +97,75 @@ def test_a_target_that_is_trained_too_is_weighted_too():
     torch.testing.assert_close(
         [q.grad, ahead.grad], [-2 * weights * rewards, 2 * weights * rewards]
     )
+
+
+def joined(samples, field):
+    return torch.cat([getattr(part, field) for part in samples])
+
+
+@pytest.mark.parametrize("second", ["ours", "stock", "the same"])
+@pytest.mark.parametrize("join_targets", [False, True])
+def test_joined_batches_each_get_their_own_errors_and_weights(second, join_targets):
+    buffers = make(), make()
+    (a, _, ra, wa), (b, _, rb, wb) = (draw(buffer) for buffer in buffers)
+    if second == "stock":
+        b, rb, wb = ReplayBufferSamples(*torch.ones(5, 3, 1)), torch.ones(3, 1), torch.ones(3, 1)
+    elif second == "the same":
+        b, rb, wb = a, ra, wa
+    ahead = torch.ones(ROWS, 1), torch.full_like(rb, 3)
+    if join_targets:
+        target = torch.cat([a.rewards + ahead[0], b.rewards + ahead[1]], dim=0)
+    else:
+        target = joined((a, b), "rewards") / 2 + torch.cat(ahead) + joined((a, b), "rewards") / 2
+    q = torch.zeros(len(target), 1, requires_grad=True)
+    F.mse_loss(q, target, reduction="sum").backward()
+    torch.testing.assert_close(q.grad, -2 * torch.cat([wa * (ra + 1), wb * (rb + 3)]))
+    expected = ra[:, 0] + (2 if second == "the same" else 1)
+    assert torch.equal(buffers[0].store.priorities(a.keys), expected)
+    if second == "ours":
+        assert torch.equal(buffers[1].store.priorities(b.keys), rb[:, 0] + 3)
+
+
+REPLACEMENTS = {
+    "_replace": lambda samples, new: samples._replace(rewards=new).rewards,
+    "copy_": lambda samples, new: samples.rewards.copy_(new),
+    "assigned": lambda samples, new: samples.rewards.__setitem__(..., new) or samples.rewards,
+}
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_replaced_rewards_are_followed(name):
+    buffer = make()
+    samples, q, rewards, weights = draw(buffer)
+    new = rewards * 3
+    target = REPLACEMENTS[name](samples, new) + torch.ones(ROWS, 1)
+    F.mse_loss(q, target, reduction="sum").backward()
+    torch.testing.assert_close(q.grad, -2 * weights * (new + 1))
+    assert torch.equal(buffer.store.priorities(samples.keys), new[:, 0] + 1)
+    assert type(new) is torch.Tensor
+
+
+def test_samples_that_are_replaced_whole_may_be_in_another_order():
+    buffer = make()
+    samples, q, _, _ = draw(buffer)
+    samples = samples._replace(
+        **{name: getattr(samples, name).flip(0) for name in samples._fields[:5]}
+    )
+    F.mse_loss(q, samples.rewards + torch.ones(ROWS, 1))
+    assert buffer.store.stats()["priority_min"] == 100
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_agent_with_rewards_of_its_own_is_followed_through_dones():
+    buffer = make()
+    for turn in range(40):
+        samples, q, rewards, weights = draw(buffer)
+        target = rewards + (1 - samples.dones) * 0.5 * torch.full((ROWS, 1), 400.0)
+        F.mse_loss(q, target, reduction="sum").backward()
+        if turn == 4:
+            torch.testing.assert_close(q.grad, -2 * weights * (rewards + 200))
+        expected = rewards[:, 0] + (200 if turn >= 4 else 100)
+        assert torch.equal(buffer.store.priorities(samples.keys), expected)
 
 
 NOT_TD = {
