@@ -132,6 +132,11 @@ class StockAttributes(buffers.ReplayBuffer):
         with places.store.lock:
             return places.keys(slots, envs)
 
+    def _slots_of(self, keys: np.ndarray) -> np.ndarray:
+        places = self._current_places()
+        with places.store.lock:
+            return places.slots(keys)
+
     def _read(
         self, field: str, entry: str | None, space: Any, slots: np.ndarray, envs: np.ndarray
     ) -> np.ndarray:

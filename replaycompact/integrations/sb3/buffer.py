@@ -27,7 +27,7 @@ from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
 from ...retention import KeepAll, KeepNewest, KeepRandom, Retention
-from . import callers, options, samples, steps, stock, tracing
+from . import callers, options, overrides, samples, steps, stock, tracing
 from .attributes import Elsewhere, Fixed, StockAttributes
 
 # The buffer warns after this many draws in a row with no TD error reported. It is enough that
@@ -64,6 +64,7 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     _relabels = False  # whether it does a HerReplayBuffer's work
     _traces_dones = False
+    _drawn: overrides.Draw | None = None
 
     n_envs: Any = Fixed("_history", _REBUILD)
     observation_space: Any = Fixed("_history", _REBUILD)
@@ -296,10 +297,13 @@ class PrioritizedReplayBuffer(StockAttributes):
             # An agent may train before any return is whole. SB3 also serves shorter ones then.
             replay.end_episodes()
         batch = self._draw(replay, batch_size)
-        if callers.in_callback():  # its losses are not the critic's
-            return self._samples(batch, env, traced=False)
-        drawn = self._samples(batch, env, traced=self.auto_priorities)
-        self._unanswered += 1
+        by_agent = not callers.in_callback()  # a callback's losses are not the critic's
+        traced = by_agent and self.auto_priorities
+        if getattr(self._get_samples, "__func__", None) is PrioritizedReplayBuffer._get_samples:
+            drawn = self._samples(batch, env, traced)
+        else:
+            drawn = self._overridden_samples(batch, env, traced)
+        self._unanswered += by_agent
         if self._unanswered > _UNANSWERED_DRAWS and not self._warned_unanswered:
             self._warn_unanswered()
         return drawn
@@ -321,6 +325,26 @@ class PrioritizedReplayBuffer(StockAttributes):
         else:
             drawn.weights = batch.weight
         return drawn
+
+    def _overridden_samples(self, batch: Batch, env: VecNormalize | None, traced: bool) -> Any:
+        """What a subclass's `_get_samples` makes of the batch, which ours hands to it."""
+        slots = self._slots_of(batch.key.cpu().numpy())
+        self._drawn = draw = overrides.Draw(
+            slots, lambda env: self._samples(tree_map(Tensor.clone, batch), env, traced)
+        )
+        try:
+            theirs = self._get_samples(slots.copy(), env=env)
+        finally:
+            self._drawn = None
+        if draw.asked:
+            return theirs
+        if self.n_envs > 1 or self._n_steps > 1 or self._relabels:
+            raise TypeError(
+                f"{type(self).__name__}._get_samples reads the arrays itself, but batch_inds says "
+                "nothing of the envs, returns or goals that were drawn. Change what "
+                "super()._get_samples(batch_inds, env) returns instead."
+            )
+        return samples.adopted(theirs, draw.serve(None))
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
         """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `samples.keys`.
@@ -351,7 +375,14 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._history.largest_reward, self._history.forgotten = 0.0, stock.steps_taken(replay)
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
-        """The rows at these places in the arrays, each from a random env."""
+        """The rows at these places in the arrays, each from a random env.
+
+        While `sample` is asking a subclass for these places, they are the rows that it drew.
+        """
+        if (draw := self._drawn) is not None:
+            draw.asked = True
+            if np.array_equal(batch_inds, draw.slots):
+                return draw.serve(env)
         if not np.all((batch_inds >= 0) & (batch_inds < self.size())):
             raise IndexError(f"batch_inds is {batch_inds}. Pass indices below {self.size()}.")
         keys = self._keys_at(batch_inds, np.random.randint(self.n_envs, size=len(batch_inds)))
@@ -359,7 +390,9 @@ class PrioritizedReplayBuffer(StockAttributes):
         return samples.samples_of(batch, discounts=self._n_steps > 1)
 
     def _served(self, batch: Batch, env: VecNormalize | None) -> Batch:
-        if env is not None:
+        if overrides.converts(self):
+            overrides.convert(self, batch, env)
+        elif env is not None:
             samples.normalize(
                 batch, env, clip_reward=self._n_steps == 1 or self._clips_rewards(env)
             )

@@ -22,7 +22,7 @@ from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...retention import Retention
 from ...samplers.hindsight import Hindsight
-from . import options, stock
+from . import options, overrides, stock
 from .arrays import Array
 from .attributes import ReadOnly
 from .buffer import PrioritizedReplayBuffer
@@ -84,6 +84,10 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
             retention=options.policy("retention", retention, run="episode"),
             **others,
         )
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        overrides.refuse_unused(cls, HerReplayBuffer)
+        super().__init_subclass__(**kwargs)
 
     def _probe(self, chosen: dict[str, Any], seed: int) -> ReplayBuffer:
         _require_single_steps(chosen["n_step"])

@@ -31,6 +31,18 @@ class Places:
         keys[slots >= lengths[envs]] = -1
         return keys
 
+    def slots(self, keys: np.ndarray) -> np.ndarray:
+        """The slot of each stored key, in its own env."""
+        lengths, newest = self._catch_up()
+        envs = keys % self.store.envs
+        slots = lengths[envs] - 1 - (newest[envs] - keys) // self.store.envs
+        stops = self._lengths.cumsum()
+        for env in np.unique(envs):
+            rows = (envs == env) & (slots < self._lengths[env])
+            lane = self._sorted[stops[env] - self._lengths[env] : stops[env]]
+            slots[rows] = lane.searchsorted(keys[rows])
+        return slots
+
     def _catch_up(self) -> tuple[np.ndarray, np.ndarray]:
         """Each env's number of rows, and its newest key."""
         store = self.store

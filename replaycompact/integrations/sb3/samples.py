@@ -54,6 +54,14 @@ class DictSamples(_Prioritized, DictReplayBufferSamples):
     pass
 
 
+def adopted(theirs: Any, ours: Any) -> Any:
+    """A subclass's own samples of the same rows, with our trace, keys and weights."""
+    rewards = tracing.in_place_of(ours.rewards, theirs.rewards)
+    if type(theirs) in (ReplayBufferSamples, DictReplayBufferSamples):
+        return ours._replace(**theirs._asdict() | {"rewards": rewards})
+    return theirs._replace(rewards=rewards)
+
+
 def normalize(batch: Batch, env: VecNormalize, *, clip_reward: bool) -> None:
     """Apply the env's current statistics, by its own methods, which need the host."""
     for name in ("obs", "next_obs") if env.norm_obs else ():
@@ -77,7 +85,10 @@ def move(batch: Batch, device: torch.device) -> None:
 
 def samples_of(batch: Batch, *, discounts: bool) -> Samples | DictSamples:
     """This gives the batch's numbers SB3's shape, `[batch, 1]`, in place, and its weights too."""
-    for numbers in (dones := batch.terminated.float(), batch.reward, batch.weight):
+    dones = batch.terminated  # which a subclass's `to_torch` has made floats already
+    if dones.dtype is torch.bool:
+        dones = dones.float()
+    for numbers in (dones, batch.reward, batch.weight):
         numbers.unsqueeze_(1)
     # Any value here would override the agent's own gamma.
     discount = batch.discount.unsqueeze_(1) if discounts else None

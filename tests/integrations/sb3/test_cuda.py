@@ -22,6 +22,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from replaycompact.integrations.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
+from tests.integrations.sb3 import test_hindsight
 
 pytestmark = needs_cuda
 SPACES = spaces.Box(-99, 99, (3,)), spaces.Discrete(5)
@@ -177,6 +178,15 @@ def test_a_pickle_from_a_gpu_goes_on_there_or_on_the_host():
         adapter.buffer.device = device  # as load_replay_buffer does
         torch.testing.assert_close(adapter.sample(8), [tensor.to(device) for tensor in expected])
         assert adapter.buffer.store.backend == backend
+
+
+def test_hindsight_relabels_rows_on_the_gpu():
+    model = test_hindsight.agent(size=2 * SLOTS, trains=True, copy_info_dict=True)
+    buffer = model.learn(2 * SLOTS + 12).replay_buffer
+    stats = buffer.store.stats()
+    assert buffer.store.backend == "triton" and stats["compactions"]
+    assert stats["unmeasured"] < stats["size"] == len(buffer._infos)
+    assert len(test_hindsight.check(buffer.sample(20), bonus=True)[0]) == 16
 
 
 def test_a_stock_buffer_is_copied_to_the_gpu():
