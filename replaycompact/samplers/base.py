@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 from ..base import checks
@@ -12,6 +13,7 @@ from ..core.buffer import intake_of
 from ..kernels import warm_up
 from ..retention import KeepAll, Retention, is_ring
 from ..store import RowStore
+from .forms import Form
 from .stretches import PACKAGE, SamplerKernels, kernels_for
 
 
@@ -29,6 +31,7 @@ class StretchSampler(ABC):
         self._store: RowStore = intake_of(self._buffer).store
         self._kernels: SamplerKernels = kernels_for(self._store)
         self._accepted: Retention | None = None
+        self._form: Form | None = None
         load_kernels(self._store)
 
     @property
@@ -66,15 +69,22 @@ class StretchSampler(ABC):
                 "rc.KeepNewest() or rc.KeepAll()."
             )
 
-    def _size(self, batch_size: int, run: int) -> int:
+    def _prepare(
+        self, batch_size: int, run: int, names: Collection[str] | None = None, *steps: int
+    ) -> Form:
         """Check a call. Hold the lock, since `load_state_dict` can change the buffer's settings."""
-        size = checks.integer("batch_size", batch_size, 1, 2**30)
-        if self._store.retention is not self._accepted or self._buffer.n_step != 1:
+        store, form = self._store, self._form
+        lead = checks.integer("batch_size", batch_size, 1, 2**30), *steps
+        if store.retention is not self._accepted or self._buffer.n_step != 1:
             self._require_runs(run)
-            self._accepted = self._store.retention
-        return size
+            self._accepted = store.retention
+        layout = store.require_rows().served
+        if form is None or form.layout is not layout or form.lead != lead:
+            names = layout.fields if names is None else names
+            self._form = form = Form(layout, names, lead, store.device)
+        return form
 
-    _DERIVED: tuple[str, ...] = ("_store", "_kernels", "_accepted")
+    _DERIVED: tuple[str, ...] = ("_store", "_kernels", "_accepted", "_form")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | dict.fromkeys(self._DERIVED)

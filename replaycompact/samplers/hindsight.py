@@ -12,7 +12,6 @@ from ..base import checks, inputs
 from ..base.devices import moved
 from ..batch import Batch
 from ..buffer import ReplayBuffer
-from ..core.serving import Partial
 from ..store.layout import Layout
 from .base import StretchSampler
 from .stretches import Stretches
@@ -84,17 +83,16 @@ class Hindsight(StretchSampler):
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         store, served = self._store, self._buffer.sample_device
         with store.lock:
-            size = self._size(batch_size, _SHORTEST_RUN)
-            layout, gamma = store.require_rows().served, self._buffer.gamma
-            column = self._column_of_goals(layout)
-            drawn: Partial[Batch] = Partial(layout, None, (size,), store.device)
-            store.sample(drawn.columns, drawn.weight, drawn.key, beta)
-            count = round(self._share * size)
-            goals = self._goals(drawn.key[:count], layout, column) if count else None
-        batch = drawn.batch(Batch, served)
+            form, gamma = self._prepare(batch_size, _SHORTEST_RUN), self._buffer.gamma
+            column, count = self._column_of_goals(form.layout), round(self._share * form.lead[0])
+            *columns, weight, key = arrays = form.empty()
+            store.sample(columns, weight, key, beta)
+            goals = self._goals(key[:count], form.layout, column) if count else None
+        arrays = form.served(arrays, served)
         if goals is not None:
-            self._relabel(batch[:count], moved(goals, served), gamma)
-        return batch
+            goals = goals if served == store.device else moved(goals, served)
+            self._relabel(form.batch([array[:count] for array in arrays]), goals, gamma)
+        return form.batch(arrays)
 
     def _goals(self, keys: Tensor, layout: Layout, column: int) -> Tensor:
         store, count = self._store, keys.shape[0]
@@ -102,12 +100,9 @@ class Hindsight(StretchSampler):
             self._index = None  # so that both are never held at once
             self._index = Stretches(store)
         self._index.catch_up(store, self._kernels)
-        chosen = self._kernels.goal_keys(store, self._index, keys, self._strategy)
         columns: list[Tensor | None] = [None] * len(layout.columns)
         columns[column] = goals = layout.columns[column].empty(count, store.device)
-        store.get(
-            chosen, columns, torch.empty_like(keys, dtype=torch.float32), torch.empty_like(keys)
-        )
+        self._kernels.fill_goals(store, self._index, keys, self._strategy, columns)
         return goals
 
     def _relabel(self, rows: Batch, goals: Tensor, gamma: float) -> None:

@@ -1,29 +1,43 @@
-"""`SamplerKernels` for a CPU. They run on one thread, since any look-up may build the key index."""
+"""`SamplerKernels` for a CPU.
+
+A row's neighbours are first looked for in the slots beside it, where most stay through compactions.
+"""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..core.transitions import REWARD, TERMINATED, TRUNCATED
+from ..core.transitions import DISCOUNT, REWARD, TERMINATED, TRUNCATED
 from ..kernels.on_numba.bundles import Bundle
 from ..kernels.on_numba.header import Store, header, unpack
-from ..kernels.on_numba.machine import address_in_kernel, at, on_stack, prefetch, words
+from ..kernels.on_numba.machine import (
+    Pointer,
+    address_in_kernel,
+    at,
+    copy_bytes,
+    on_stack,
+    prefetch,
+    prefetch_bytes,
+    words,
+)
 from ..kernels.on_numba.sample import random_word
+from ..kernels.on_numba.threads import Parallel, parallel
 from ..kernels.on_numba.translate import helper, subroutine
 from ..kernels.on_numba.update import _as_drawn, _build_index, _find, _is_unbuilt
-from ..kernels.state import DRAWS, SEED
+from ..kernels.state import DRAWS, SEED, Columns
 from ..store import RowStore
+from .forms import Arrays
 from .on_torch import index_all as index_all  # once for each compaction, and mostly a sort
 from .stretches import Stretches
 
 BUNDLE = Bundle("samplers", __name__)
 _BLOCK = 128
-_AHEAD = 4  # drawn rows, whose neighbours are fetched while the present one's are read
+_LOOK_UP_BYTES = 1024  # reaching a row in main memory takes as long as copying this many
+_AHEAD = 12  # rows, which are fetched while earlier ones are read
 _FUTURE, _FINAL, _EPISODE = range(3)
 _STRATEGIES = {"future": _FUTURE, "final": _FINAL, "episode": _EPISODE}
 
@@ -45,53 +59,95 @@ def index_new(store: RowStore, index: Stretches, steps: int) -> None:
     _index_new.run(header(store.state), _addresses(index))
 
 
-def goal_keys(store: RowStore, index: Stretches, keys: Tensor, strategy: str) -> Tensor:
-    goals, state = torch.empty_like(keys), header(store.state)
-    size, rule = keys.shape[0], _STRATEGIES[strategy]
-    _goal_keys.run(state, _addresses(index), keys.data_ptr(), size, rule, goals.data_ptr())
-    return goals
+def fill_goals(
+    store: RowStore, index: Stretches, keys: Tensor, strategy: str, columns: Columns
+) -> None:
+    size = keys.shape[0]
+    _run(_goals, store, keys, size, columns, [_addresses(index), _STRATEGIES[strategy]])
 
 
-def slice_keys(
-    store: RowStore, keys: Tensor, length: int, across_episodes: bool, pad: bool
-) -> Tensor:
-    slices = keys.new_empty((size := keys.shape[0], length))
-    _slice_keys.run(
-        header(store.state), keys.data_ptr(), size, length, across_episodes, pad, slices.data_ptr()
-    )
-    return slices
+def fill_slices(
+    store: RowStore, weights: Tensor, keys: Tensor, across_episodes: bool, pad: bool, out: Arrays
+) -> None:
+    weight, key = out[-2:]
+    size, length = key.shape
+    job = [length, across_episodes, pad, weights.data_ptr(), weight.data_ptr(), key.data_ptr()]
+    _run(_slices, store, keys, size * length, out[:-2], job)
 
 
-def fold(store: RowStore, keys: Tensor, powers: Tensor, scalars: Sequence[Tensor]) -> Tensor:
-    lasts = torch.empty_like(keys)
-    outs = [tensor.data_ptr() for tensor in (*scalars, lasts)]
-    size, n = keys.shape[0], powers.shape[0] - 1
-    _fold.run(header(store.state), keys.data_ptr(), size, n, powers.data_ptr(), *outs)
-    return lasts
+def fold(store: RowStore, keys: Tensor, powers: Tensor, columns: Arrays) -> None:
+    outs = columns[REWARD].data_ptr(), columns[DISCOUNT].data_ptr()
+    job = [powers.shape[0] - 1, powers.data_ptr(), *outs]
+    _run(_fold, store, keys, keys.shape[0], [*columns[:REWARD], None, None], job)
+
+
+def _run(
+    kernel: Parallel, store: RowStore, keys: Tensor, rows: int, columns: Columns, own: list[int]
+) -> None:
+    """Run a kernel over drawn keys, to fill served columns of that many rows.
+
+    Its job is the header, the keys, its `own` words, and then what `_copy` takes.
+    """
+    state = store.state
+    if not state.ring:
+        _build_index_if_needed.run(header(state))  # which threads that share the keys cannot do
+
+    def fill(stored: Columns) -> None:
+        table, work = [], _LOOK_UP_BYTES
+        for column, (offset, width) in zip(stored, state.columns, strict=True):
+            if column is not None:
+                table += [column.data_ptr(), offset, width]
+                work += width
+        job = [header(state), keys.data_ptr(), *own, len(table) // 3, *table]
+        kernel(keys.shape[0], rows * work, job)
+
+    if store.codec is None:
+        fill(columns)
+    else:
+        store.codec.decode(store, columns, rows, fill, often=False)
+
+
+@helper
+def _copy(s: Store, table: int, positions: Pointer, first: int, count: int) -> None:
+    """Fill `count` rows of a batch from its row `first` on.
+
+    `table` is the number of columns, and then for each its address, offset and bytes. The copies
+    go column by column, so that they take the same branches.
+    """
+    for column in range(at(table, np.int64)[0]):
+        out, offset, width = words(table + 8 + 24 * column, 3)
+        for i in range(count):
+            source = s.rows + positions[i] * s.row_bytes + offset
+            copy_bytes(out + (first + i) * width, source, width)
+
+
+@BUNDLE.kernel
+def _build_index_if_needed(h: int) -> None:
+    if _is_unbuilt(unpack(h)):
+        _build_index(h)
 
 
 @subroutine
-def _locate(h: int, keys: int, size: int, positions: int) -> None:
-    s = unpack(h)
-    for start in range(0, size, _BLOCK):
-        stop = min(start + _BLOCK, size)
-        if not _as_drawn(s, keys, start, stop, positions):
-            if _is_unbuilt(s):
-                _build_index(h)
-            _find(s, keys + 8 * start, stop - start, positions + 8 * start)
+def _locate(h: int, keys: int, start: int, count: int, positions: Pointer) -> None:
+    """The positions of a batch's keys from number `start` on."""
+    s, out = unpack(h), address_in_kernel(positions)
+    if not _as_drawn(s, keys, start, start + count, out - 8 * start):
+        if _is_unbuilt(s):
+            _build_index(h)
+        _find(s, keys + 8 * start, count, out)
 
 
 @subroutine
 def _position_of(h: int, key: int) -> int:
-    pair = on_stack(2, np.int64)
-    pair[0] = key
-    _locate(h, address_in_kernel(pair), 1, address_in_kernel(pair) + 8)
-    return pair[1]
+    keys, positions = on_stack(1, np.int64), on_stack(1, np.int64)
+    keys[0] = key
+    _locate(h, address_in_kernel(keys), 0, 1, positions)
+    return positions[0]
 
 
 @helper
 def _beside(s: Store, position: int, step: int) -> int:
-    """The next slot of the lane, or with a `step` of -1 the one before, round its ends."""
+    """The slot that many further along the lane, round its ends, for at most one lap."""
     position += step * s.envs
     return position + s.capacity * ((position < 0) - (position >= s.capacity))
 
@@ -125,11 +181,39 @@ def _ends(s: Store, position: int) -> bool:
 
 
 @helper
-def _prefetch_neighbours(s: Store, position: int, step: int, count: int) -> None:
-    for _ in range(min(count, 16)):
-        position = _beside(s, position, step)
+def _prefetch_rows(s: Store, position: int, count: int, whole: bool) -> None:
+    """The keys and flags in these slots of a lane, and with `whole` the rest of short rows."""
+    for _ in range(min(count, 64)):
         prefetch(s.keys + 8 * position)
         prefetch(_address(s, position, TERMINATED))
+        if whole:
+            prefetch_bytes(s.rows + position * s.row_bytes, min(s.row_bytes, 256))
+        position = _beside(s, position, 1)
+
+
+@helper
+def _walk(h: int, s: Store, position: int, step: int, most: int, across: int, out: int) -> int:
+    """Go up to `most` rows along a stretch. Note each beside the address `out`, unless it is 0."""
+    done = 0
+    while done < most:
+        other = _neighbour(h, s, position, step)
+        if other < 0 or (across == 0 and _ends(s, position if step > 0 else other)):
+            break
+        done, position = done + 1, other
+        if out:
+            at(out, np.int64)[step * done] = position
+    return done
+
+
+@helper
+def _side_by_side(s: Store, key: int, position: int, count: int, across: int, out: Pointer) -> bool:
+    """Whether the slots from `position` on hold a whole slice from `key` on. `out` gets them."""
+    whole = key >= 0
+    for t in range(count):
+        whole &= at(s.keys, np.int64)[position] == key + t * s.envs
+        whole &= across != 0 or t == count - 1 or not _ends(s, position)
+        out[t], position = position, _beside(s, position, 1)
+    return whole
 
 
 @helper
@@ -138,8 +222,9 @@ def _random_word(s: Store, number: int) -> np.uint64:
 
 
 @helper
-def _random_below(s: Store, number: int, limit: int) -> np.int64:
-    return np.int64(_random_word(s, number) >> np.uint64(32)) * limit >> 32
+def _random_below(s: Store, number: int, limit: int, shift: int) -> Any:
+    """From the 32 bits of a random word that lie above its lowest `shift`."""
+    return (np.int64(_random_word(s, number)) >> shift & 0xFFFFFFFF) * limit >> 32
 
 
 @BUNDLE.kernel
@@ -171,77 +256,101 @@ def _index_new(h: int, index: int) -> None:
         indexed[env] = s.counts[env]
 
 
-@BUNDLE.kernel
-def _goal_keys(h: int, index: int, drawn: int, size: int, strategy: int, out: int) -> None:
-    s, arrays = unpack(h), words(index, 3)
-    firsts, lasts = at(arrays[1], np.int64), at(arrays[2], np.int64)
-    keys, found = at(drawn, np.int64), at(out, np.int64)  # positions, then entries, then goals
-    _locate(h, drawn, size, out)
-    for i in range(size):
-        found[i] = at(arrays[0], np.int32)[found[i]]
-        prefetch(arrays[2] + 8 * found[i])
-    for i in range(size):
-        serial, env = divmod(keys[i], s.envs)
-        last = lasts[found[i]]
-        first = serial if strategy == _FUTURE else last
-        if strategy == _EPISODE:
-            first = max(firsts[found[i]], s.counts[env] - s.lengths[env] if s.ring else 0)
-        found[i] = (first + _random_below(s, i, last - first + 1)) * s.envs + env
+@parallel(BUNDLE)
+def _goals(begin: int, end: int, job: int) -> None:
+    h, drawn, index, strategy = words(job, 4)
+    s, arrays, keys = unpack(h), words(index, 3), at(drawn, np.int64)
+    entries, firsts = at(arrays[0], np.int32), at(arrays[1], np.int64)
+    found, goals = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
+    for start in range(begin, end, _BLOCK):
+        count = min(_BLOCK, end - start)
+        _locate(h, drawn, start, count, found)
+        for i in range(count):
+            prefetch(arrays[0] + 4 * found[i])
+        for i in range(count):
+            prefetch(arrays[2] + 8 * entries[found[i]])
+        for i in range(count):
+            serial, env = divmod(keys[start + i], s.envs)
+            last = at(arrays[2], np.int64)[entries[found[i]]]
+            first = serial if strategy == _FUTURE else last
+            if strategy == _EPISODE:
+                oldest = s.counts[env] - s.lengths[env] if s.ring else 0
+                first = max(firsts[entries[found[i]]], oldest)
+            goal = first + _random_below(s, start + i, last - first + 1, 32)
+            goals[i], found[i] = goal * s.envs + env, _beside(s, found[i], goal - serial)
+            _prefetch_rows(s, found[i], 1, True)
+        for i in range(count):
+            if at(s.keys, np.int64)[found[i]] != goals[i]:
+                found[i] = _position_of(h, goals[i])
+        _copy(s, job + 8 * 4, found, start, count)
 
 
-@BUNDLE.kernel
-def _slice_keys(
-    h: int, drawn: int, size: int, length: int, across: int, pad: int, out: int
-) -> None:
-    s, keys, slices = unpack(h), at(drawn, np.int64), at(out, np.int64)
-    reach = 0 if pad else length - 1
-    _locate(h, drawn, size, out)  # so the slices are filled from the last, which spares these
-    for i in range(size - 1, -1, -1):
-        if i >= _AHEAD:
-            _prefetch_neighbours(s, slices[i - _AHEAD], -1, reach)
-            _prefetch_neighbours(s, slices[i - _AHEAD], 1, length - 1)
-        before, position = 0, slices[i]
-        while before < reach:
-            position = _neighbour(h, s, position, -1)
-            if position < 0 or (not across and _ends(s, position)):
-                break
-            before += 1
-        after, position = 0, slices[i]
-        while after < length - 1 and (across != 0 or not _ends(s, position)):
-            position = _neighbour(h, s, position, 1)
-            if position < 0:
-                break
-            after += 1
-        back = before - _random_below(s, i, max(before + after + 2 - length, 1))
-        for t in range(length):
-            slices[i * length + t] = keys[i] + (t - back) * s.envs if t - back <= after else -1
+@subroutine
+def _slice_around(
+    h: int, position: int, number: int, guess: int, length: int, across: int, pad: int, out: int
+) -> int:
+    """Note the positions of any slice at `out`, and count them. The drawn row is at `position`."""
+    s = unpack(h)
+    before = _walk(h, s, position, -1, 0 if pad else length - 1, across, 0)
+    after = _walk(h, s, position, 1, length - 1, across, 0)
+    back = guess
+    if guess > before or length - 1 - guess > after:
+        back = before - _random_below(s, number, max(before + after + 2 - length, 1), 0)
+    at(out, np.int64)[back] = position
+    count = _walk(h, s, position, -1, back, across, out + 8 * back) + 1
+    return count + _walk(h, s, position, 1, length - 1 - back, across, out + 8 * back)
 
 
-@BUNDLE.kernel
-def _fold(
-    h: int,
-    drawn: int,
-    size: int,
-    n: int,
-    gammas: int,
-    terminated: int,
-    truncated: int,
-    rewards: int,
-    discounts: int,
-    out: int,
-) -> None:
-    s, powers, found = unpack(h), at(gammas, np.float64), at(out, np.int64)
-    _locate(h, drawn, size, out)
-    for i in range(size):
-        if i + _AHEAD < size:
-            _prefetch_neighbours(s, found[i + _AHEAD], 1, n - 1)
-        total, horizon, last, position = 0.0, 0, found[i], found[i]
-        while position >= 0:
-            total += powers[horizon] * at(_address(s, position, REWARD), np.float32)[0]
-            horizon, last = horizon + 1, position
-            position = -1 if horizon == n or _ends(s, last) else _neighbour(h, s, last, 1)
-        at(terminated, np.uint8)[i] = _flag(s, last, TERMINATED)
-        at(truncated, np.uint8)[i] = _flag(s, last, TRUNCATED)
-        at(rewards, np.float32)[i] = total
-        at(discounts, np.float32)[i] = 0.0 if _flag(s, last, TERMINATED) else powers[horizon]
-        found[i] = at(s.keys, np.int64)[last]
+@parallel(BUNDLE)
+def _slices(begin: int, end: int, job: int) -> None:
+    h, drawn, length, across, pad, drawn_weights, weights, keys = words(job, 8)
+    s, ahead = unpack(h), max(1, _AHEAD // length)
+    found, guesses = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
+    starts = on_stack(_BLOCK, np.int64)
+    for start in range(begin, end, _BLOCK):
+        count = min(_BLOCK, end - start)
+        _locate(h, drawn, start, count, found)
+        for i in range(count):
+            guesses[i] = 0 if pad else _random_below(s, start + i, length, 32)
+            starts[i] = _beside(s, found[i], 0 - min(guesses[i], s.slots))
+        for i in range(-ahead, count):
+            if i + ahead < count:
+                _prefetch_rows(s, starts[i + ahead], length, True)
+            if i < 0:
+                continue
+            first, valid = (start + i) * length, length
+            steps = at(keys + 8 * first, np.int64)  # positions, and then keys
+            key = at(drawn, np.int64)[start + i] - guesses[i] * s.envs
+            if not _side_by_side(s, key, starts[i], length, across, steps):
+                out = keys + 8 * first
+                valid = _slice_around(h, found[i], start + i, guesses[i], length, across, pad, out)
+                for t in range(valid, length):
+                    steps[t] = s.capacity  # the spare row, which has zeros and key -1
+            _copy(s, job + 8 * 8, steps, first, length)
+            weight = at(drawn_weights, np.float32)[start + i]
+            for t in range(length):
+                steps[t] = at(s.keys, np.int64)[steps[t]]
+                at(weights, np.float32)[first + t] = weight if t < valid else 0.0
+
+
+@parallel(BUNDLE)
+def _fold(begin: int, end: int, job: int) -> None:
+    h, drawn, n, gammas, rewards, discounts = words(job, 6)
+    s, powers, found = unpack(h), at(gammas, np.float64), on_stack(_BLOCK, np.int64)
+    ahead = max(1, _AHEAD // n)
+    for start in range(begin, end, _BLOCK):
+        count = min(_BLOCK, end - start)
+        _locate(h, drawn, start, count, found)
+        for i in range(count):
+            if i + ahead < count:
+                _prefetch_rows(s, found[i + ahead], n, False)
+            total, horizon, last, position = 0.0, 0, found[i], found[i]
+            while position >= 0:
+                total += powers[horizon] * at(_address(s, position, REWARD), np.float32)[0]
+                horizon, last = horizon + 1, position
+                position = -1 if horizon == n or _ends(s, last) else _neighbour(h, s, last, 1)
+            at(rewards, np.float32)[start + i], found[i] = total, last
+            discount = 0.0 if _flag(s, last, TERMINATED) else powers[horizon]
+            at(discounts, np.float32)[start + i] = discount
+            _prefetch_rows(s, last, 1, True)
+        _copy(s, job + 8 * 6, found, start, count)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ..core.transitions import REWARD, TERMINATED, TRUNCATED
+from ..core.transitions import DISCOUNT, REWARD, TERMINATED, TRUNCATED
 from ..kernels.on_torch.rows import random_word, top_bits
-from ..kernels.state import DRAWS, SEED
+from ..kernels.state import DRAWS, SEED, Columns
 from ..store import RowStore
+from .forms import Arrays
 from .stretches import Stretches
 
 
@@ -20,8 +19,13 @@ def random_words(store: RowStore, count: int, series: int) -> Tensor:
     return random_word(random_word(counters[SEED], counters[DRAWS]), numbers)
 
 
-def _random_below(store: RowStore, limits: Tensor) -> Tensor:
-    return top_bits(random_words(store, len(limits), 0), 32) * limits >> 32
+def _below(bits: Tensor, limits: Tensor | int) -> Tensor:
+    """From 32 random bits, a number under each limit."""
+    return bits * limits >> 32
+
+
+def _get(store: RowStore, keys: Tensor, columns: Columns) -> None:
+    store.get(keys, columns, torch.empty_like(keys, dtype=torch.float32), torch.empty_like(keys))
 
 
 def _find(store: RowStore, keys: Tensor) -> Tensor:
@@ -84,11 +88,13 @@ def bounds(store: RowStore, index: Stretches, keys: Tensor) -> tuple[Tensor, Ten
     return torch.where(known, first, serial), torch.where(known, index.lasts[entry], serial)
 
 
-def goal_keys(store: RowStore, index: Stretches, keys: Tensor, strategy: str) -> Tensor:
+def fill_goals(
+    store: RowStore, index: Stretches, keys: Tensor, strategy: str, columns: Columns
+) -> None:
     first, last = bounds(store, index, keys)
-    serial = keys // store.envs
+    serial, bits = keys // store.envs, top_bits(random_words(store, len(keys), 0), 32)
     first = {"future": serial, "final": last, "episode": first}[strategy]
-    return keys + (first + _random_below(store, last - first + 1) - serial) * store.envs
+    _get(store, keys + (first + _below(bits, last - first + 1) - serial) * store.envs, columns)
 
 
 def _window(store: RowStore, keys: Tensor, start: int, stop: int) -> Tensor:
@@ -101,30 +107,32 @@ def _leading(flags: Tensor) -> Tensor:
     return ((~flags).cumsum(1) == 0).sum(1)
 
 
-def slice_keys(
-    store: RowStore, keys: Tensor, length: int, across_episodes: bool, pad: bool
-) -> Tensor:
+def fill_slices(
+    store: RowStore, weights: Tensor, keys: Tensor, across_episodes: bool, pad: bool, out: Arrays
+) -> None:
+    *columns, weight, key = out
+    length, words = key.shape[1], random_words(store, len(keys), 0)
     reach = 0 if pad else length - 1
     positions = _find(store, _window(store, keys, -reach, length))
     earlier, later = positions[:, :-1], positions[:, 1:]
     joined = (earlier >= 0 if across_episodes else _goes_on(store, earlier)) & (later >= 0)
     before, after = _leading(joined[:, :reach].flip(1)), _leading(joined[:, reach:])
     # Steps back from the drawn row: as far as the stretch goes, and far enough to fit the slice.
-    back = before - _random_below(store, (before + after + 2 - length).clamp(min=1))
+    fitted = before - _below(words & 0xFFFFFFFF, (before + after + 2 - length).clamp(min=1))
+    guess = _below(top_bits(words, 32), reach + 1)
+    back = torch.where((guess <= before) & (length - 1 - guess <= after), guess, fitted)
     steps = torch.arange(length, device=keys.device) - back[:, None]
-    return torch.where(steps <= after[:, None], keys[:, None] + steps * store.envs, -1)
+    slices = torch.where(steps <= after[:, None], keys[:, None] + steps * store.envs, -1)
+    store.get(slices.view(-1), columns, weight, key)
+    weight.mul_(weights[:, None])
 
 
-def fold(store: RowStore, keys: Tensor, powers: Tensor, scalars: Sequence[Tensor]) -> Tensor:
+def fold(store: RowStore, keys: Tensor, powers: Tensor, columns: Arrays) -> None:
     n = len(powers) - 1
     positions = _find(store, _window(store, keys, 0, n))
     horizon = 1 + _leading(_goes_on(store, positions[:, :-1]) & (positions[:, 1:] >= 0))
     terms = powers[:n] * _read(store, REWARD, positions).double()
     terms = torch.where(torch.arange(n, device=keys.device) < horizon[:, None], terms, 0)
-    last = positions.gather(1, horizon[:, None] - 1)[:, 0]
-    terminated, truncated, reward, discount = scalars
-    terminated.copy_(_read(store, TERMINATED, last))
-    truncated.copy_(_read(store, TRUNCATED, last))
-    reward.copy_(terms.cumsum(1)[:, -1])  # in the order of the steps, as `n_step=` sums them
-    discount.copy_(torch.where(terminated, 0, powers[horizon]))
-    return keys + (horizon - 1) * store.envs
+    _get(store, keys + (horizon - 1) * store.envs, [*columns[:REWARD], None, None])
+    columns[REWARD].copy_(terms.cumsum(1)[:, -1])  # in the steps' order, as `n_step=` sums them
+    columns[DISCOUNT].copy_(torch.where(columns[TERMINATED], 0, powers[horizon]))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,6 @@ from ..base import checks
 from ..base.devices import moved
 from ..batch import Batch
 from ..buffer import ReplayBuffer
-from ..core.serving import Partial
 from ..core.transitions import TERMINATED
 from .base import StretchSampler
 
@@ -50,19 +47,14 @@ class Returns(StretchSampler):
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
         store = self._store
         with store.lock:
-            size = self._size(batch_size, self._n_step)
-            layout = store.require_rows().served
-            rows: Partial[Batch] = Partial(layout, None, (size,), store.device)
-            columns: list[Any] = rows.columns
-            end = len(rows.columns) + TERMINATED
-            start = end - len(layout.fields["next_obs"].columns)
-            store.sample(
-                columns[:start] + [None] * (len(columns) - start), rows.weight, rows.key, beta
-            )
-            last = self._kernels.fold(store, rows.key, self._powers_of_gamma(), columns[end:])
-            only = [None] * start + columns[start:end] + [None] * -TERMINATED
-            store.get(last, only, torch.empty_like(rows.weight), torch.empty_like(last))
-        return rows.batch(Batch, self._buffer.sample_device)
+            form = self._prepare(batch_size, self._n_step)
+            *columns, weight, key = arrays = form.empty()
+            # What a row takes from its first step comes before what it takes from its last.
+            first = len(columns) + TERMINATED - len(form.layout.fields["next_obs"].columns)
+            store.sample(columns[:first] + [None] * (len(columns) - first), weight, key, beta)
+            last = [None] * first + columns[first:]
+            self._kernels.fold(store, key, self._powers_of_gamma(), last)
+        return form.batch(form.served(arrays, self._buffer.sample_device))
 
     def _powers_of_gamma(self) -> Tensor:
         n, gamma = wanted = min(self._n_step, self._store.state.slots), self._gamma

@@ -8,7 +8,6 @@ from ..base import checks
 from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..core import serving, transitions
-from ..core.serving import Partial
 from .base import StretchSampler
 
 
@@ -48,18 +47,11 @@ class Slices(StretchSampler):
         return self._length
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
-        store = self._store
+        store, length = self._store, self._length
         with store.lock:
-            size = self._size(batch_size, self._length)
-            layout = store.require_rows().served
-            steps: Partial[Batch] = Partial(
-                layout, self._fields, (size, self._length), store.device
-            )
-            drawn: Partial[Batch] = Partial(layout, (), (size,), store.device)
-            store.sample(drawn.columns, drawn.weight, drawn.key, beta)
-            keys = self._kernels.slice_keys(
-                store, drawn.key, self._length, self._across_episodes, self._pad
-            )
-            store.get(keys.view(-1), steps.columns, steps.weight, steps.key)
-        steps.weight.mul_(drawn.weight[:, None])
-        return steps.batch(Batch, self._buffer.sample_device)
+            form = self._prepare(batch_size, length, self._fields, length)
+            arrays, size = form.empty(), form.lead[0]
+            drawn = arrays[-2].new_empty(size), arrays[-1].new_empty(size)
+            store.sample([None] * (len(arrays) - 2), *drawn, beta)
+            self._kernels.fill_slices(store, *drawn, self._across_episodes, self._pad, arrays)
+        return form.batch(form.served(arrays, self._buffer.sample_device))

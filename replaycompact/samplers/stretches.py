@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 import torch
@@ -12,7 +11,9 @@ from torch import Tensor
 from ..base import devices
 from ..base.devices import zeros
 from ..kernels import load_feature
+from ..kernels.state import Columns
 from ..store import RowStore
+from .forms import Arrays
 
 PACKAGE = __name__.rpartition(".")[0]
 
@@ -32,22 +33,31 @@ class SamplerKernels(Protocol):
     def index_new(self, store: RowStore, index: Stretches, steps: int) -> None:
         """Index each lane's new rows, or at least the first `steps` of them."""
 
-    def goal_keys(self, store: RowStore, index: Stretches, keys: Tensor, strategy: str) -> Tensor:
-        """For each key, a random one from the part of its stretch that `strategy` names."""
+    def fill_goals(
+        self, store: RowStore, index: Stretches, keys: Tensor, strategy: str, columns: Columns
+    ) -> None:
+        """For each key, read a random row from the part of its stretch that `strategy` names."""
 
-    def slice_keys(
-        self, store: RowStore, keys: Tensor, length: int, across_episodes: bool, pad: bool
-    ) -> Tensor:
-        """`[batch, length]`: a slice that holds each key, with -1 past the end of its stretch."""
+    def fill_slices(
+        self,
+        store: RowStore,
+        weights: Tensor,
+        keys: Tensor,
+        across_episodes: bool,
+        pad: bool,
+        out: Arrays,
+    ) -> None:
+        """Fill `[batch, length, ...]` arrays with a slice around each key, and its weight.
 
-    def fold(
-        self, store: RowStore, keys: Tensor, powers: Tensor, scalars: Sequence[Tensor]
-    ) -> Tensor:
-        """Sum each key's return, and give the key of the last step in it.
+        The key's place in its slice is first guessed uniformly. Only if that slice is not whole is
+        it chosen among those that are. So most draws need not look outside their own slice.
+        """
+
+    def fold(self, store: RowStore, keys: Tensor, powers: Tensor, columns: Arrays) -> None:
+        """Fill the reward and discount of each key's return, and other columns from its last step.
 
         Args:
             powers: float64 gamma^k, for k from 0 to n.
-            scalars: Where to put terminated, truncated, reward and discount.
         """
 
 

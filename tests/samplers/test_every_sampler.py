@@ -10,6 +10,7 @@ import torch
 
 import replaycompact as rc
 from replaycompact import precompile
+from tests.interrupting import interrupted
 from tests.samplers.model import World, policies
 
 pytestmark = pytest.mark.filterwarnings("ignore:A lane's")
@@ -48,6 +49,25 @@ def test_a_seed_gives_the_same_draws_on_every_back_end(backend, make):
         for world in worlds:
             world.add(13)
         assert_same(*[sampler.sample(9) for sampler in samplers])
+
+
+@pytest.mark.parametrize("policy", ["ring", "runs"])
+def test_a_batch_that_threads_share_equals_the_torch_statement(make, policy):
+    worlds = [small(policy=policy, backend=name).add(70) for name in ("numba", "torch")]
+    assert_same(*[make(world.buffer).sample(3001) for world in worlds])
+
+
+def test_ctrl_c_leaves_the_sampler_right(fast_backend, make):
+    world = small(fast_backend.buffer).add(9)
+    sampler = make(world.buffer)
+    for point in range(1, 10_000, 2 if fast_backend.name == "numba" else 11):
+        world.add(2)
+        stopped = interrupted(lambda: sampler.sample(5), point)
+        fresh = make(copy.deepcopy(world.buffer))
+        assert_same(sampler.sample(16), fresh.sample(16))
+        if not stopped:
+            break
+    assert not stopped and point > 20
 
 
 @pytest.mark.parametrize("policy", ["ring", "runs", "frames"])
