@@ -7,9 +7,10 @@ from dataclasses import fields
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..base import nest
-from ..base.devices import moved
+from ..base.devices import moved, zeros
 from ..batch import Batch
 from ..core.serving import ADDED_FIELDS
 from ..store.layout import Layout
@@ -35,6 +36,17 @@ class Form:
                 self._like.append(one.expand(*lead, *c.shape) if wanted else None)
                 self._dtypes.append(c.dtype)
         self._places = [places[field.name] for field in fields(Batch)]
+        self._scratch: tuple[Arrays, Tensor, Tensor] | None = None
+
+    def keys_only(self) -> tuple[Arrays, Tensor, Tensor]:
+        """Scratch for drawing `lead[0]` rows: no columns, a weight and a key. Hold the lock."""
+        if self._scratch is not None:
+            return self._scratch
+        weight, key = (zeros(self.lead[0], like.dtype, self._device) for like in self._like[-2:])
+        scratch = [None] * len(self.layout.columns), weight, key
+        if key.is_cpu:  # a CUDA graph could outlive this form, and write to freed memory
+            self._scratch = scratch
+        return scratch
 
     def empty(self) -> Arrays:
         return [None if like is None else torch.empty_like(like) for like in self._like]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base import checks
-from ..base.devices import moved
+from ..base.devices import capturing, moved
 from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..core.transitions import TERMINATED
@@ -58,6 +58,8 @@ class Returns(StretchSampler):
 
     def _powers_of_gamma(self) -> Tensor:
         n, gamma = wanted = min(self._n_step, self._store.state.slots), self._gamma
+        if capturing(self._store.device):  # a graph needs a copy of its own
+            return gamma ** torch.arange(n + 1, dtype=torch.float64, device=self._store.device)
         if self._powers is None or self._powers[0] != wanted:
             powers = [gamma**k for k in range(n + 1)]
             on_host = torch.tensor(powers, dtype=torch.float64, device="cpu")

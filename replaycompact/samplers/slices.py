@@ -50,8 +50,7 @@ class Slices(StretchSampler):
         store, length = self._store, self._length
         with store.lock:
             form = self._prepare(batch_size, length, self._fields, length)
-            arrays, size = form.empty(), form.lead[0]
-            drawn = arrays[-2].new_empty(size), arrays[-1].new_empty(size)
-            store.sample([None] * (len(arrays) - 2), *drawn, beta)
-            self._kernels.fill_slices(store, *drawn, self._across_episodes, self._pad, arrays)
+            arrays, (columns, weight, key) = form.empty(), form.keys_only()
+            store.sample(columns, weight, key, beta)
+            self._kernels.fill_slices(store, weight, key, self._across_episodes, self._pad, arrays)
         return form.batch(form.served(arrays, self._buffer.sample_device))

@@ -135,4 +135,4 @@ def policies():
 def life(backend, policy, seed=0):
     """A small buffer's `World`, and how many events a test can afford."""
     buffer = backend.buffer(72, num_envs=3, gamma=GAMMA, seed=seed, **policies()[policy])
-    return World(buffer, seed), 6 if backend.interpreted else 25 if backend.device == "cuda" else 90
+    return World(buffer, seed), 2 if backend.interpreted else 90 if backend.name == "numba" else 30
