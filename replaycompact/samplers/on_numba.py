@@ -27,7 +27,7 @@ from ..kernels.on_numba.machine import (
 from ..kernels.on_numba.sample import random_word
 from ..kernels.on_numba.threads import Parallel, parallel
 from ..kernels.on_numba.translate import helper, subroutine
-from ..kernels.on_numba.update import _as_drawn, _build_index, _find, _is_unbuilt
+from ..kernels.on_numba.update import _build_index, _find, _is_unbuilt
 from ..kernels.state import DRAWS, SEED, Columns
 from ..store import RowStore
 from .forms import Arrays
@@ -37,7 +37,7 @@ from .stretches import Stretches
 BUNDLE = Bundle("samplers", __name__)
 _BLOCK = 128
 _LOOK_UP_BYTES = 1024  # reaching a row in main memory takes as long as copying this many
-_AHEAD = 12  # rows, which are fetched while earlier ones are read
+_AHEAD = 8  # rows, which are fetched while earlier ones are read
 _FUTURE, _FINAL, _EPISODE = range(3)
 _STRATEGIES = {"future": _FUTURE, "final": _FINAL, "episode": _EPISODE}
 
@@ -127,21 +127,21 @@ def _build_index_if_needed(h: int) -> None:
         _build_index(h)
 
 
-@subroutine
-def _locate(h: int, keys: int, start: int, count: int, positions: Pointer) -> None:
-    """The positions of a batch's keys from number `start` on."""
-    s, out = unpack(h), address_in_kernel(positions)
-    if not _as_drawn(s, keys, start, start + count, out - 8 * start):
-        if _is_unbuilt(s):
-            _build_index(h)
-        _find(s, keys + 8 * start, count, out)
+@helper
+def _locate(s: Store, keys: int, start: int, count: int, positions: Pointer) -> None:
+    """The positions of the drawn keys from number `start` on, which the draw has mostly noted."""
+    if start + count > s.noted:
+        _find(s, keys + 8 * start, count, address_in_kernel(positions))
+    else:
+        for i in range(count):
+            positions[i] = s.drawn[start + i]
 
 
 @subroutine
 def _position_of(h: int, key: int) -> int:
     keys, positions = on_stack(1, np.int64), on_stack(1, np.int64)
     keys[0] = key
-    _locate(h, address_in_kernel(keys), 0, 1, positions)
+    _find(unpack(h), address_in_kernel(keys), 1, address_in_kernel(positions))
     return positions[0]
 
 
@@ -237,6 +237,8 @@ def _random_words(h: int, first: int, count: int, out: int) -> None:
 @BUNDLE.kernel
 def _index_new(h: int, index: int) -> None:
     s, arrays = unpack(h), words(index, 5)
+    if _is_unbuilt(s):
+        _build_index(h)
     entries, firsts = at(arrays[0], np.int32), at(arrays[1], np.int64)
     lasts, indexed = at(arrays[2], np.int64), at(arrays[3], np.int64)
     numbers = at(arrays[4], np.int64)
@@ -264,7 +266,7 @@ def _goals(begin: int, end: int, job: int) -> None:
     found, goals = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     for start in range(begin, end, _BLOCK):
         count = min(_BLOCK, end - start)
-        _locate(h, drawn, start, count, found)
+        _locate(s, drawn, start, count, found)
         for i in range(count):
             prefetch(arrays[0] + 4 * found[i])
         for i in range(count):
@@ -309,7 +311,7 @@ def _slices(begin: int, end: int, job: int) -> None:
     starts = on_stack(_BLOCK, np.int64)
     for start in range(begin, end, _BLOCK):
         count = min(_BLOCK, end - start)
-        _locate(h, drawn, start, count, found)
+        _locate(s, drawn, start, count, found)
         for i in range(count):
             guesses[i] = 0 if pad else _random_below(s, start + i, length, 32)
             starts[i] = _beside(s, found[i], 0 - min(guesses[i], s.slots))
@@ -340,7 +342,7 @@ def _fold(begin: int, end: int, job: int) -> None:
     ahead = max(1, _AHEAD // n)
     for start in range(begin, end, _BLOCK):
         count = min(_BLOCK, end - start)
-        _locate(h, drawn, start, count, found)
+        _locate(s, drawn, start, count, found)
         for i in range(count):
             if i + ahead < count:
                 _prefetch_rows(s, found[i + ahead], n, False)

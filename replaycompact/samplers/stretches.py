@@ -19,7 +19,7 @@ PACKAGE = __name__.rpartition(".")[0]
 
 
 class SamplerKernels(Protocol):
-    """Hold the store's lock. Keys are contiguous `[batch]`, and were drawn under that same hold."""
+    """Hold the store's lock. Keys are the first of a draw made just now, under the same hold."""
 
     def random_words(self, store: RowStore, count: int, series: int) -> Tensor:
         """Random int64 that change with each draw from the store, and that no draw itself uses.
