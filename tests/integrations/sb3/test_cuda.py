@@ -196,7 +196,9 @@ def test_a_stock_buffer_is_copied_to_the_gpu():
         stock.add(obs, next_obs, action, reward, done, [{}, {}])
     with on_triton():
         ours = PrioritizedReplayBuffer.from_sb3(stock)
-    for name in ("observations", "actions", "rewards", "next_observations", "dones"):
+    for name in ("observations", "actions", "rewards", "next_observations"):
         np.testing.assert_array_equal(getattr(ours, name), getattr(stock, name))
+    # These steps do not follow one another, so all the others count as timeouts.
+    np.testing.assert_array_equal(ours.dones - ours.timeouts, stock.dones)
     rows = ours._get_samples(np.arange(SLOTS))
     assert (rows.observations[:, 0] // 2).tolist() == list(range(SLOTS))
