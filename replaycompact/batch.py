@@ -60,7 +60,7 @@ class Batch:
             if isinstance(value, dict):
                 return {key: mapped(part) for key, part in value.items()}
             if isinstance(value, tuple):
-                return tuple(mapped(part) for part in value)
+                return getattr(type(value), "_make", tuple)(mapped(part) for part in value)
             return None if value is None else change(value)
 
         return replace(self, **{f.name: mapped(getattr(self, f.name)) for f in fields(self)})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf, why: str = "") -> int:
@@ -39,3 +39,36 @@ def one_of(name: str, value: Any, choices: Sequence[str]) -> None:
 
 def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+_MADE_WITH = "Pass {} when you make the buffer"
+_SETTINGS = {
+    **dict.fromkeys(("alpha", "eps", "floor", "normalize"), _MADE_WITH.format("it in priority=")),
+    **dict.fromkeys(("fraction", "recent", "half_life"), _MADE_WITH.format("it in retention=")),
+    **dict.fromkeys(("n_step", "gamma"), _MADE_WITH.format("it") + ", or sample with rc.Returns"),
+    **dict.fromkeys(
+        ("num_envs", "priority", "storage_dtypes", "frames", "length", "overlap", "eta"),
+        _MADE_WITH.format("it"),
+    ),
+    **dict.fromkeys(("device", "backend", "retention"), "Save the buffer, and pass it to load"),
+    "capacity": "Call the buffer's resize",
+    "seed": "Call the buffer's reseed",
+    "beta": "Assign the buffer's own beta",
+}
+
+
+class FixedSettings:
+    """Refuses `x.alpha = 0.5`, which Python would take as a new attribute that nothing reads."""
+
+    if not TYPE_CHECKING:  # where it would make every misspelt attribute pass
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in _SETTINGS:
+                known = getattr(type(self), name, None)
+                # A user's subclass may have attributes of its own by these names.
+                ours = type(self).__module__.startswith("replaycompact.")
+                if known.fset is None if isinstance(known, property) else ours:
+                    raise AttributeError(
+                        f"{name} of a {type(self).__name__} cannot be assigned. {_SETTINGS[name]}."
+                    )
+            super().__setattr__(name, value)

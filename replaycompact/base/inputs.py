@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,53 @@ from torch import Tensor
 from .devices import moved
 
 
+def is_memory(tensor: Tensor, as_bytes: bool = False) -> bool:
+    """Whether a kernel may read or write the values at `data_ptr()`. All tensors pass this gate.
+
+    Many have no such memory: sparse and quantized ones, autograd's zero gradients, and wrappers
+    such as DTensor, MaskedTensor or those inside `vmap`. A negated or conjugated view has other
+    values than its memory, which does not matter if it is only moved about `as_bytes`.
+    """
+    try:
+        # The address of a view of nothing is its offset alone.
+        return (
+            (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel())
+            and (as_bytes or not (tensor.is_neg() or tensor.is_conj()))
+            and not (tensor.is_quantized or tensor.is_nested)
+        )
+    except RuntimeError:
+        return False
+
+
+def not_memory(name: str, tensor: Tensor) -> TypeError:
+    if tensor.is_quantized:
+        kind, remedy = "a quantized tensor", f"{name}.dequantize()"
+    elif tensor.is_nested:
+        kind, remedy = "a nested tensor", f"{name}.to_padded_tensor(0)"
+    elif tensor.layout != torch.strided:
+        kind, remedy = f"a {tensor.layout} tensor", f"{name}.to_dense()"
+    else:
+        kind, remedy = f"a {type(tensor).__name__}", "a plain torch.Tensor with memory of its own"
+    return TypeError(f"{name} is {kind}, whose values do not lie in plain memory. Pass {remedy}.")
+
+
+def _plain(name: str, tensor: Tensor) -> Tensor:
+    if tensor._is_zerotensor():  # noqa: SLF001
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if tensor.is_meta:  # it stands for a shape, and torch refuses to copy from it
+        return tensor
+    with suppress(RuntimeError, TypeError):
+        plain = tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+        if type(plain := plain.detach().resolve_conj().resolve_neg()) is Tensor and is_memory(
+            plain
+        ):
+            return plain
+    raise not_memory(name, tensor)
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     """A plain tensor with no graph, on the device where `value` is, shared with it if it can be."""
-    if type(value) is Tensor and not (value.requires_grad or value.is_neg() or value.is_conj()):
+    if type(value) is Tensor and not value.requires_grad and is_memory(value):
         return value
     if type(value) is np.ndarray:
         flags = value.flags
@@ -24,13 +69,17 @@ def as_tensor(name: str, value: Any) -> Tensor:
             except (ValueError, TypeError):
                 pass  # a reversed axis or foreign byte order, which the copy below mends
     elif isinstance(value, Tensor):
-        plain = value if type(value) is Tensor else value.as_subclass(Tensor)
-        return plain.detach().resolve_conj().resolve_neg()
+        return _plain(name, value)
+    elif any(map(np.ma.is_masked, value if isinstance(value, list) else [value])):
+        raise ValueError(
+            f"{name} is a masked array with hidden entries, which would be stored as if they were "
+            f"real. Pass {name}.filled(0), and keep its mask as a field of its own."
+        )
     elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return torch.from_dlpack(value)
     elif isinstance(value, list) and value and all(isinstance(v, Tensor) for v in value):
         with suppress(RuntimeError):
-            return as_tensor(name, torch.stack(value))
+            return torch.stack([as_tensor(name, entry) for entry in value])
     try:
         array = np.asarray(value)
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
@@ -71,14 +120,38 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
             if (lost := given != result.numpy()).any():
                 fits = "0 and 1" if dtype == torch.bool else f"values that fit {dtype}"
                 raise ValueError(f"{name} holds {given[lost][0]}. Pass only {fits}.")
-    elif dtype == torch.float16 and tensor.is_cpu and np.isinf(result.numpy()).any():
-        lost = result.isinf() & tensor.isfinite()
-        if lost.any():
-            raise ValueError(
-                f"{name} holds {tensor[lost][0].item()}, which overflows {dtype}. "
-                "Store it as torch.bfloat16 or wider."
-            )
+    elif not whole and tensor.is_cpu and name != "td_error":  # an infinite error is counted instead
+        _refuse_overflow(name, tensor, result)
     return result
+
+
+def _refuse_overflow(name: str, given: Tensor, result: Tensor) -> None:
+    dtype = result.dtype
+    if not _may_overflow(given.dtype, dtype):
+        return
+    if dtype in (torch.float32, torch.float16):
+        if not np.count_nonzero(np.isinf(result.numpy())):
+            return
+    elif dtype == torch.bfloat16 and result.sum().isfinite():
+        return
+    # Some 8-bit floats have no infinity, and give NaN or their largest value in its place.
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    given, stored, limits = given.to(wide), result.to(wide), torch.finfo(dtype)
+    near = (stored == given) | (given.isfinite() & ((stored / given - 1).abs() <= limits.eps))
+    if (lost := (given.abs() > limits.max) & ~near).any():
+        wider = "torch.bfloat16 or wider" if limits.max < 1e38 else "a wider dtype, or clip it"
+        remedy = "Scale or clip it" if name == "reward" else f"Store it as {wider}"
+        raise ValueError(
+            f"{name} holds {given[lost][0].item()}, which overflows {dtype}. {remedy}."
+        )
+
+
+@cache
+def _may_overflow(source: torch.dtype, dtype: torch.dtype) -> bool:
+    if source == torch.bool:
+        return False
+    limits = torch.finfo if source.is_floating_point or source.is_complex else torch.iinfo
+    return limits(source).max > torch.finfo(dtype).max
 
 
 def _holds(dtype: torch.dtype, source: torch.dtype) -> bool:
@@ -106,6 +179,8 @@ def shaped(
         )
     axes = "num_envs, steps" if len(lead) > 1 else "num_envs"
     hint = f". If that axis is missing, pass {name}[None]" if lead[0] == 1 else ""
+    if name == "reward" and tensor.shape[: len(lead)] == lead:
+        hint = ". Keep a reward for each objective or agent in extras, and pass their sum here"
     raise ValueError(
         f"{name} has shape {list(tensor.shape)}. Pass {list(wanted)}, which begins with "
         f"[{axes}]{hint}."
@@ -155,6 +230,8 @@ def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Te
     """Flat keys, their errors, and their number. Tensors that need no change pass quickly."""
     if (
         type(keys) is type(errors) is Tensor
+        and is_memory(keys)
+        and is_memory(errors)
         and keys.dtype is torch.int64
         and errors.dtype is torch.float32
         and len(shape := keys.shape) == 1
@@ -162,7 +239,7 @@ def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Te
         and keys.device == errors.device == device
         and keys.is_contiguous()
         and errors.is_contiguous()
-        and not (errors.requires_grad or errors.is_neg() or keys.is_neg())
+        and not errors.requires_grad
     ):
         return keys, errors, shape[0]
     keys = shaped_keys(keys, device)

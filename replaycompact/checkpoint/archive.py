@@ -12,6 +12,7 @@ import secrets
 import shutil
 import threading
 import zipfile
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -88,8 +89,9 @@ def read(path: PathLike) -> Iterator[Snapshot]:
     """The file's snapshot, whose arrays are read, and checked, as they are used."""
     source = path_of(path)
     origin = f"'{source}'"
-    with open(source, "rb") as file, _opened(file, origin) as archive:
-        if MANIFEST not in archive.namelist():
+    with open(source, "rb") as file, _opened(file, origin) as zipped:
+        archive = _Members(zipped)
+        if MANIFEST not in archive.listed:
             raise ValueError(
                 f"{origin} has no {MANIFEST}, so it is damaged or not a replaycompact checkpoint. "
                 f"{_REMEDY} One from torch.save goes to torch.load, then to load_state_dict."
@@ -98,7 +100,7 @@ def read(path: PathLike) -> Iterator[Snapshot]:
         with parsing(origin):
             manifest = json.loads(text)
         check_header(origin, manifest, _REMEDY)
-        size = os.fstat(file.fileno()).st_size
+        size = sum(min(info.file_size, MEMBER_BYTES) for info in archive.listed.values())
         with _progress("Loading", size) as progress, ThreadPoolExecutor(1) as pool:
             with parsing(origin):
                 settings, arrays = dict(manifest["settings"]), {}
@@ -113,6 +115,20 @@ def read(path: PathLike) -> Iterator[Snapshot]:
             yield Snapshot(settings, arrays, origin)
 
 
+class _Members:
+    """A ZIP's files, by the names that `write` gave them.
+
+    One that was unpacked and packed again may be compressed, and have them all in a folder.
+    """
+
+    def __init__(self, zipped: zipfile.ZipFile) -> None:
+        self.read = zipped.read
+        listed = {info.filename.replace("\\", "/"): info for info in zipped.infolist()}
+        manifests = [name for name in listed if f"/{name}".endswith(f"/{MANIFEST}")]
+        folder = manifests[0].removesuffix(MANIFEST) if len(manifests) == 1 else ""
+        self.listed = {name.removeprefix(folder): info for name, info in listed.items()}
+
+
 def _opened(file: BinaryIO, origin: str) -> zipfile.ZipFile:
     start = file.read(4)
     if not b"PK\x03\x04".startswith(start):
@@ -124,7 +140,7 @@ def _opened(file: BinaryIO, origin: str) -> zipfile.ZipFile:
 
 
 def _members(
-    archive: zipfile.ZipFile, origin: str, name: str, pool: Executor
+    archive: _Members, origin: str, name: str, pool: Executor
 ) -> Iterator[tuple[str, bytes]]:
     """An array's members. The next is read and checksummed while this one is copied into place."""
     coming = pool.submit(_bytes_of, archive, _member(name, 0), origin)
@@ -156,18 +172,21 @@ def _chunks(
         yield chunk
 
 
-def _bytes_of(archive: zipfile.ZipFile, member: str, origin: str) -> bytes:
+def _bytes_of(archive: _Members, member: str, origin: str) -> bytes:
     try:
-        info = archive.getinfo(member)
+        info = archive.listed[member]
     except KeyError:
         raise damaged(origin, f"{member} is missing") from None
-    if info.compress_type != zipfile.ZIP_STORED:
-        raise damaged(origin, f"{member} is compressed, which save() never does")
+    if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(
+            f"{origin} is damaged, or was zipped again by a method other than deflate. Unpack it, "
+            "and zip it with the default settings or without compression."
+        )
     if info.header_offset < 0 or max(info.file_size, info.compress_size) > MEMBER_BYTES:
         raise damaged(origin, f"{member} has an impossible place or size")
     try:
         return archive.read(info)
-    except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError) as error:
+    except (zipfile.BadZipFile, EOFError, RuntimeError, ValueError, zlib.error) as error:
         raise damaged(origin, f"{member} is altered ({error or 'it ends early'})") from error
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..base import checks
+from ..base import checks, nest
 from ..base.devices import Stopwatch
 from ..kernels.choice import BACKENDS, backend_name
 from ..store import RowStore
@@ -36,7 +36,8 @@ def capture(store: RowStore) -> Snapshot:
     }
     arrays = {name: Array.of(getattr(state, own)) for name, own in _SMALL.items()}
     arrays |= {name: live.gathered(state, t, count) for name, t in live.tables(state).items()}
-    return Snapshot({"store": described}, arrays)
+    named = store.layout and any(nest.has_named_tuple(f.spec) for f in store.layout.fields.values())
+    return Snapshot({"store": described}, arrays, version=3 if named else 1)
 
 
 def restore(

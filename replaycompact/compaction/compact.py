@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import checks, operators
+from ..base import checks, inputs, operators
 from ..base.devices import may_not_wait
 from ..base.operators import operator
 from ..base.versions import increment_versions
@@ -150,7 +150,7 @@ def _lengths(
     value: Any, envs: int, slots: int, device: torch.device, workspace: Workspace
 ) -> Tensor:
     """`lengths` as int64 on the device. Those on a GPU are not read here; kernels clamp them."""
-    given = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    given = inputs.as_tensor("lengths", value)
     if given.is_floating_point() or given.is_complex() or given.dtype == torch.bool:
         raise TypeError(f"lengths has dtype {given.dtype}. Pass integers.")
     if given.shape not in ((), (envs,), (envs, 1)):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..base import checks
 from ..base.devices import CPU
+from ..base.inputs import is_memory, not_memory
 from ..base.nest import is_tensordict
 from ..kernels.spans import Array, Span
 
@@ -155,8 +156,8 @@ def _check_target(name: str, array: Array, envs: int, slots: int, device: torch.
                 f"{name} requires grad, and moving its rows would corrupt the graph. Pass "
                 f"{name}.detach(), which shares its memory."
             )
-        if array.layout != torch.strided or array.is_nested or array.is_quantized:
-            raise TypeError(f"{name} is a sparse, nested or quantized tensor. Pass a dense one.")
+        if not is_memory(array, as_bytes=True) and not array.is_meta:
+            raise not_memory(name, array)
     elif not array.flags.writeable:
         raise ValueError(f"{name} is read-only. Pass a writable array, such as {name}.copy().")
     elif array.dtype.hasobject or isinstance(array, np.ma.MaskedArray):

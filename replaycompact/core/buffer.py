@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import torch
@@ -58,7 +60,7 @@ def intake_of(buffer: BaseBuffer[Any, OwnIntake]) -> OwnIntake:
     return buffer._intake  # noqa: SLF001
 
 
-class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
+class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
     """A subclass makes an `Intake`, passes it to `_install`, and adds the calls that write."""
 
     batch_type: ClassVar[type[Any]]
@@ -314,10 +316,14 @@ class BaseBuffer(ABC, Generic[Kind, OwnIntake]):
             "device": torch.empty(0, device=self._store.device),
             "sample_device": None if served is None else torch.empty(0, device=served),
         }
+        if get_spawning_popen() is not None:
+            # torch would pass the tensors as shared files, and close those before the child starts.
+            held = {"pickled": pickle.dumps(held, pickle.HIGHEST_PROTOCOL)}
         return held, self._attached()
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         held, attached = state
+        held = pickle.loads(held["pickled"]) if "pickled" in held else held
         snapshot, device = from_dict(held["state"]), held["device"].device
         moved = torch.device(snapshot.settings["store"]["device"]).type != device.type
         served = None if held["sample_device"] is None else held["sample_device"].device

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..base import nest
 from ..base.devices import may_not_wait, moved
+from ..base.inputs import is_memory, not_memory
 from ..store.layout import Field, Layout
 
 Kind = TypeVar("Kind")
@@ -48,6 +49,8 @@ def targets_in(
     for tensor, (name, dtype, _, shape, _) in zip(tensors, layout.columns + _ADDED, strict=True):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"out.{name} is a {type(tensor).__name__}. {remedy}")
+        if not is_memory(tensor):
+            raise not_memory(f"out.{name}", tensor)
         if tensor.shape != (size, *shape) or tensor.dtype != dtype or tensor.device != device:
             raise ValueError(
                 f"out.{name} is {tensor.dtype} {list(tensor.shape)} on '{tensor.device}', not "

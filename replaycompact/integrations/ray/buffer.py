@@ -45,7 +45,7 @@ def _as_tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> T
     return torch.frombuffer(raw.data, dtype=dtype).view(shape)
 
 
-class ShardedReplayBuffer:
+class ShardedReplayBuffer(checks.FixedSettings):
     """A `ReplayBuffer` that is spread over Ray actors, and sampled as one.
 
     Pass it to tasks and actors. Each copy is a handle on the same shards, with its own envs,
@@ -236,9 +236,8 @@ class ShardedReplayBuffer:
         finite = np.isfinite(errors)
         with self._turn(writes=True):
             if not finite.all():
-                # The packer refuses and counts these, and warns here rather than in a shard's log.
-                self._packer.store.update(keys[~finite], errors[~finite])
-                keys, errors = keys[finite], errors[finite]
+                # The packer counts these, and warns here rather than in a shard's log.
+                self._packer.store.update(np.full_like(keys[~finite], -2), errors[~finite])
             self._outbox.hold(keys.copy(), errors.copy())
 
     def priorities(self, keys: Any) -> Tensor:

@@ -168,8 +168,12 @@ class Shard:
         keys, errors, calls = updates
         _, same = np.unique(keys, return_inverse=True)
         last = np.zeros(len(keys), np.int64)
-        np.maximum.at(last, same, calls)
-        self._store.update(self._keys.in_store(keys), errors * (calls == last[same]))
+        finite = np.isfinite(errors)
+        np.maximum.at(last, same, calls * finite)
+        superseded = finite & (calls != last[same])
+        self._store.update(self._keys.in_store(keys), np.where(superseded, np.float32(0), errors))
+        if not finite.all():
+            self._store.nonfinite -= int((~finite).sum())  # the handle has reported them too
         self._applied += len(keys)
 
     def _draw(self, count: int) -> tuple[np.ndarray, list[int]]:

@@ -147,9 +147,15 @@ def _look_up(first: int, last: int, job: int) -> None:
     if errors:
         params = params_of(s)
         for i in range(first, last):
-            at(masses, np.float32)[i] = mass_of(params, at(errors, np.int32)[i])
+            at(masses, np.float32)[i] = mass_of(params, _finite(at(errors, np.int32)[i]))
         if is_last(job + 8 * 5, last - first):
             _apply(h, keys, positions, errors, masses, size)
+
+
+@helper
+def _finite(bits: int) -> int:
+    """The bits of an error's magnitude, or 0 for NaN and inf."""
+    return bits & MAGNITUDE if bits & MAGNITUDE < INFINITY else 0
 
 
 @helper
@@ -165,14 +171,15 @@ def _apply(h: int, keys: int, found: int, given: int, masses: int, size: int) ->
             continue
         if new[i] & MAGNITUDE >= INFINITY:
             s.counters[NONFINITE] += 1
-            positions[i] = -1
+            if positions[i] >= 0 and errors[positions[i]] >= 0:
+                positions[i] = -1
         elif positions[i] < 0:
             s.counters[DROPPED] += 1
-        else:
+        if positions[i] >= 0:
             errors[positions[i]] = EMPTY
             queued = touch(s, positions[i], queued)
     for i in range(size):
-        position, bits = positions[i], new[i] & MAGNITUDE
+        position, bits = positions[i], _finite(new[i])
         if position >= 0 and bits > errors[position]:
             errors[position] = bits
             at(s.masses, np.float32)[position] = at(masses, np.float32)[i]

@@ -259,9 +259,10 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
     finite = bits < INFINITY
     state.counters[NONFINITE] += (~finite & (keys != EMPTY)).sum()
     state.counters[DROPPED] += (finite & (position < 0) & (keys != EMPTY)).sum()
-    lands = finite & (position >= 0)
+    # An unmeasured row would keep the top priority for ever if its errors were never finite.
+    lands = (position >= 0) & (finite | (state.errors[position] < 0))
     position = torch.where(lands, position, state.capacity)
-    bits = torch.where(lands, bits, EMPTY)
+    bits = torch.where(lands, bits * finite, EMPTY)
 
     def store() -> None:
         state.errors.scatter_reduce_(0, position, bits, "amax", include_self=False)

@@ -80,9 +80,11 @@ def _update(
     live = number < size
     bits = tl.load(errors + number, live, other=0.0).to(tl.int32, bitcast=True) & MAGNITUDE
     key = tl.load(keys + number, live, other=-1)
-    mass, finite = mass_of(s, bits), bits < INFINITY
-    position = _position_of(s, key, RING)
-    lands = finite & (position >= 0)
+    finite = bits < INFINITY
+    bits = tl.where(finite, bits, 0)
+    mass, position = mass_of(s, bits), _position_of(s, key, RING)
+    unmeasured = tl.load(s.errors + position, ~finite & (position >= 0), other=0) < 0
+    lands = (finite | unmeasured) & (position >= 0)
     # As unsigned bits, a negated mass is above any old one, and larger masses are higher still.
     # Mass rises with error, so a repeated key is left with its largest of both.
     negated = (-mass).to(tl.uint32, bitcast=True)

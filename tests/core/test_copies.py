@@ -1,0 +1,110 @@
+"""Copies of a buffer in other processes, files that were packed again, and settings."""
+
+import multiprocessing
+import os
+import pickle
+import shutil
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+import replaycompact as rc
+
+
+def numbered(kind=rc.ReplayBuffer):
+    buffer, steps = kind(1000, priority=rc.Uniform(), seed=0), torch.arange(1000.0)[None]
+    buffer.extend(steps, steps, steps, steps, steps < 0)
+    return buffer
+
+
+class Batches(IterableDataset):
+    def __init__(self, seed=None):
+        self.buffer, self.seed = numbered(), seed
+
+    def __iter__(self):
+        if self.seed is not None:
+            self.buffer.reseed(self.seed)
+        return (tuple(self.buffer.sample(8).obs.tolist()) for _ in range(2))
+
+
+def epochs(dataset, count=2, **options):
+    generator = torch.Generator().manual_seed(0)
+    options |= {"multiprocessing_context": "fork", "generator": generator, "collate_fn": tuple}
+    loader = DataLoader(dataset, batch_size=None, num_workers=2, **options)
+    return [batch for _ in range(count) for batch in loader]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_and_epochs_draw_their_own_batches_reproducibly():
+    batches = epochs(Batches())
+    assert len(set(batches)) == len(set(epochs(Batches(), persistent_workers=True))) == 8
+    assert batches == epochs(Batches())
+    assert set(epochs(Batches(seed=5), 1)) == set(Batches(seed=5))
+
+
+def test_a_spawned_process_takes_a_buffer_as_an_argument():
+    # Its target must be importable there, which a test's own module is not.
+    code = "import sys; sys.exit(len(buffer) // 100 + int(buffer.contents().obs[7]))"
+    child = multiprocessing.get_context("spawn").Process(
+        target=exec, args=(code, {"buffer": numbered()})
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 17
+
+
+@pytest.mark.parametrize("inside", [".", "buffer"])
+def test_a_checkpoint_that_was_unzipped_and_zipped_again_loads(tmp_path, inside):
+    buffer = numbered()
+    buffer.save(tmp_path / "saved.zip")
+    shutil.unpack_archive(tmp_path / "saved.zip", tmp_path / "open" / inside)
+    again = shutil.make_archive(tmp_path / "again", "zip", tmp_path / "open")
+    assert os.path.getsize(again) < buffer.contents().obs.nbytes * 8
+    assert torch.equal(rc.ReplayBuffer.load(again).sample(50).obs, buffer.sample(50).obs)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("alpha", "priority="), ("capacity", "resize"), ("seed", "reseed"), ("gamma", "Returns")],
+)
+@pytest.mark.parametrize("buffer", [rc.ReplayBuffer(8), rc.SequenceBuffer(8, 2, 0)])
+def test_assigning_a_setting_names_the_call_to_use(buffer, name, remedy):
+    with pytest.raises(AttributeError, match=f"{name} of a .*{remedy}"):
+        setattr(buffer, name, 1)
+
+
+class Annealed(rc.ReplayBuffer):
+    pass
+
+
+def test_a_subclass_may_keep_its_own_attributes_by_those_names():
+    buffer = numbered(Annealed)
+    buffer.alpha, buffer.beta = 0.3, 0.5
+    assert pickle.loads(pickle.dumps(buffer)).alpha == 0.3
+
+
+@pytest.mark.filterwarnings("ignore:td_error held NaN")
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_row_whose_errors_are_never_finite_leaves_before_a_ring_would_drop_it(backend, poison):
+    buffer = backend.buffer(8)
+    for step in range(11):
+        buffer.add([step], [0], [poison if step == 2 else 1.0], [0], [False])
+        rows = buffer.contents()
+        buffer.update_priorities(rows.key, rows.reward)
+        if step == 2:
+            assert buffer.priorities(rows.key).tolist() == [1, 1, 0]
+    assert 2 not in buffer.contents().obs
+
+
+@pytest.mark.filterwarnings("ignore:td_error held NaN")
+def test_only_an_unmeasured_row_with_no_finite_error_gets_0(backend):
+    buffer = backend.buffer(8)
+    buffer.extend([[0] * 4], [[0] * 4], [[0] * 4], [[0] * 4], [[0] * 4])
+    buffer.update_priorities([0], [5])
+    nan = torch.nan
+    buffer.update_priorities([0, 1, 1, 2, 2, 3, 3], [nan, nan, 2, 3, nan, nan, nan])
+    assert buffer.priorities([0, 1, 2, 3]).tolist() == [5, 2, 3, 0]
+    assert 3 not in buffer.sample(50).key
+    assert buffer.stats()["nonfinite_updates"] == 5
