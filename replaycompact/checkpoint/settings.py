@@ -112,8 +112,10 @@ def layout_from(entry: dict[str, Any]) -> Layout:
     for field in entry["fields"]:
         name, spec = field["name"], _spec_from(field["structure"])
         columns = tuple(_column_from(column) for column in field["columns"])
-        if len(columns) != len(nest.paths(spec, name)):
+        if len(columns) != len(paths := nest.paths(spec, name)):
             raise ValueError(f"the columns of {name!r} do not match its structure")
+        # Older files name a column by the repr of its key, which may have been an enum's.
+        columns = tuple(c._replace(name=path) for c, path in zip(columns, paths, strict=True))
         fields[name] = Field(spec, columns)
     layout = Layout(fields)
     offsets = [column["offset"] for field in entry["fields"] for column in field["columns"]]
@@ -136,7 +138,7 @@ def _spec_from(entry: Any) -> nest.Spec:
         return None
     kind, keys, children = entry
     if (
-        kind not in ("dict", "tuple", "tensordict")
+        not nest.is_kind(kind)
         or not len(children) == len(keys) == len(set(keys))
         or not all(isinstance(key, str | int) for key in keys)
     ):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..base import nest
 from ..base.devices import moved
-from ..base.inputs import as_tensor, cast, shaped
+from ..base.inputs import as_tensor, cast, is_memory, shaped
 
 
 class Column(NamedTuple):
@@ -150,7 +150,7 @@ class StepChecker:
             if spec is not None and not columns:
                 self._defaults[name] = []
             dtype = columns[0].dtype if spec is None else None
-            if dtype is None or dtype != columns[0].stored or dtype.is_complex:
+            if dtype is None or dtype != columns[0].stored:
                 self._forms.append((name, None, None))
             else:
                 self._forms.append((name, dtype, torch.Size((envs, *columns[0].shape))))
@@ -165,10 +165,11 @@ class StepChecker:
             if (
                 type(value) is Tensor
                 and value.dtype is dtype
+                and is_memory(value)
                 and value.shape == shape
                 and value.device == device
                 and value.is_contiguous()
-                and not (value.requires_grad or value.is_neg())
+                and not value.requires_grad
             ):
                 sources.append(value)
             elif value is None and name in self._defaults:

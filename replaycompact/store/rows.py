@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, final
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from ..base import checks, devices, inputs
 from ..kernels import backend_name, load_backend, warm_up
@@ -104,7 +105,7 @@ class RowStore:
         state.counters[SEED] = _checked_seed(seed)
         state.counters[SALT] = random_word(state.counters[SEED], -1)
         state.params.copy_(torch.tensor(self.params[: BETA + 1], dtype=torch.float64, device="cpu"))
-        self.beta = self.params.beta
+        self.beta, self._worker = self.params.beta, get_worker_info()
         self.fill = Fill(state.slots, ring=state.ring, rows_held=rows_held)
         self._adopt(state, 0, exact=True)
 
@@ -505,6 +506,9 @@ class RowStore:
         with self.lock:
             if self.journal.owed or not self._has_rows:
                 self.require_rows()
+            if (worker := get_worker_info()) is not self._worker and worker is not None:
+                # Each DataLoader worker, in each epoch, begins with a copy of the same generator.
+                self.reseed(self.seed ^ worker.seed)
             if self._on_gpu:
                 self._capturing()
             draw, state = self.kernels.sample, self.state
@@ -546,6 +550,7 @@ class RowStore:
         with self.lock:
             counters = self.state.counters
             self.journal.finish(lambda: counters.__setitem__(SEED, seed), counters[DRAWS].zero_)
+            self._worker = get_worker_info()
 
     def _check_counters(self) -> None:
         """Report what the kernels could only count. On a GPU, this waits."""
@@ -561,7 +566,8 @@ class RowStore:
             self._warned_of_nan = True
             warnings.warn(
                 "td_error held NaN or inf, so the learner may have diverged. Those rows keep the "
-                "priority that they had. stats()['nonfinite_updates'] counts any more.",
+                "priority that they had, or get 0 if they had none of their own. "
+                "stats()['nonfinite_updates'] counts any more.",
                 RuntimeWarning,
                 stacklevel=4,
             )
