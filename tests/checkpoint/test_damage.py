@@ -89,8 +89,8 @@ def test_an_edited_file(path, change, message):
 
 
 def test_files_of_other_kinds(path):
-    rewrite(path, lambda *_: None, zipfile.ZIP_DEFLATED)
-    with pytest.raises(ValueError, match="is compressed"):
+    rewrite(path, lambda *_: None, zipfile.ZIP_BZIP2)
+    with pytest.raises(ValueError, match="other than deflate"):
         rc.ReplayBuffer.load(path)
     torch.save(used().state_dict(), path)
     with pytest.raises(ValueError, match=r"torch\.load, then to load_state_dict"):
