@@ -40,6 +40,8 @@ class Batch:
         """Where there is a row. `get` and `Slices` give zeros elsewhere."""
         return self.key >= 0
 
+    __iter__ = None  # or `obs, action, *_ = batch` would quietly unpack its rows
+
     def __getitem__(self, index: Any) -> Batch:
         """Index every field along its leading axes, as in `batch[:n]` or `batch[batch.valid]`."""
         parts = index if isinstance(index, tuple) else (index,)

@@ -21,7 +21,7 @@ def is_memory(tensor: Tensor, as_bytes: bool = False) -> bool:
     values than its memory, which does not matter if it is only moved about `as_bytes`.
     """
     try:
-        # The address of a view of nothing is its offset alone.
+        # Without storage, `data_ptr()` is just the offset from address 0.
         return (
             (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel())
             and (as_bytes or not (tensor.is_neg() or tensor.is_conj()))
@@ -57,6 +57,14 @@ def _plain(name: str, tensor: Tensor) -> Tensor:
     raise not_memory(name, tensor)
 
 
+def _hides_entries(value: Any) -> bool:
+    if isinstance(value, list):
+        # Checking the types first spares a long list of numbers a call for each.
+        nested = not {float, int, bool}.issuperset(map(type, value))
+        return nested and any(map(_hides_entries, value))
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+
+
 def as_tensor(name: str, value: Any) -> Tensor:
     """A plain tensor with no graph, on the device where `value` is, shared with it if it can be."""
     if type(value) is Tensor and not value.requires_grad and is_memory(value):
@@ -70,7 +78,7 @@ def as_tensor(name: str, value: Any) -> Tensor:
                 pass  # a reversed axis or foreign byte order, which the copy below mends
     elif isinstance(value, Tensor):
         return _plain(name, value)
-    elif any(map(np.ma.is_masked, value if isinstance(value, list) else [value])):
+    elif _hides_entries(value):
         raise ValueError(
             f"{name} is a masked array with hidden entries, which would be stored as if they were "
             f"real. Pass {name}.filled(0), and keep its mask as a field of its own."

@@ -92,6 +92,24 @@ def paths(spec: Spec, name: str, form: str = "[{!r}]") -> list[str]:
     ]
 
 
+def _check_order(kind: str, name: str, fields: list[str]) -> None:
+    if fields != kind.split()[3:]:
+        raise ValueError(
+            f"{name} has the fields {fields}. The first rows fix the fields, so pass {name} with "
+            f"exactly {kind.split()[3:]}, in that order."
+        )
+
+
+def check_names(spec: Spec, name: str, part: Spec) -> None:
+    """Refuse a namedtuple in `part`, which has some of the entries of `spec`, with other fields."""
+    if spec is not None and part is not None:
+        if " " in spec[0] and " " in part[0]:
+            _check_order(spec[0], name, part[0].split()[3:])
+        known = dict(zip(spec[1], spec[2], strict=True))
+        for key, child in zip(part[1], part[2], strict=True):
+            check_names(known.get(key), f"{name}[{key!r}]", child)
+
+
 def flatten(spec: Spec, name: str, value: Any) -> list[Any]:
     """The arrays of `value`, in the order of `spec`, which it must match."""
     if spec is None:
@@ -103,11 +121,8 @@ def flatten(spec: Spec, name: str, value: Any) -> list[Any]:
             f"{name} is a {type(value).__name__}. Pass a {spec[0].split()[0]} with the entries "
             f"{list(keys)}."
         )
-    if " " in spec[0] and hasattr(value, "_fields") and list(value._fields) != spec[0].split()[3:]:
-        raise ValueError(
-            f"{name} has the fields {list(value._fields)}. The first rows fix the fields, so pass "
-            f"{name} with exactly {spec[0].split()[3:]}, in that order."
-        )
+    if " " in spec[0] and hasattr(value, "_fields"):
+        _check_order(spec[0], name, list(value._fields))
     if found != keys:
         for key in (*keys, *found):
             if key not in found or key not in keys:

@@ -26,7 +26,7 @@ from ..store.layout import Layout
 from ..store.stats import stats
 from . import collector, compiled, serving
 from .collector import Collector
-from .serving import Kind, Partial, Server
+from .serving import BatchTemplate, Kind, PartialBatch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,14 +67,14 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
     _section: ClassVar[str]  # of a checkpoint's settings, which the intake fills
     _unfixed_fields: ClassVar[tuple[str, ...]] = ()  # that may change until the intake is `fixed`
     _INSTALLED = frozenset(
-        {"_intake", "_store", "_sample_device", "_handle", "_server", "_last_asked"}
+        {"_intake", "_store", "_sample_device", "_handle", "_batch_template", "_batch_last_asked"}
     )
 
     def _install(self, intake: OwnIntake, sample_device: torch.device | str | None) -> None:
         self._intake, self._store = intake, intake.store
         self.sample_device = sample_device
-        self._server: Server[Kind] | None = None
-        self._last_asked: tuple[Layout | None, int] = None, 0
+        self._batch_template: BatchTemplate[Kind] | None = None
+        self._batch_last_asked: tuple[Layout | None, int] = None, 0
         self._handle = operators.issue_handle(self)
 
     @classmethod
@@ -95,7 +95,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         out: Kind | None = None,
         fields: Fields = None,
     ) -> Kind:
-        """Draw rows in proportion to their mass: stratified, in random order, with replacement.
+        """Draw rows in proportion to their priority: stratified, in random order, with replacement.
 
         Args:
             beta: The weights' exponent for this call, in place of `buffer.beta`.
@@ -116,13 +116,17 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         with store.lock:  # or another thread could load rows of another layout meanwhile
             layout, device, targets = store.require_rows().served, store.device, None
             if fields is not None:
-                part: Partial[Kind] = Partial(layout, fields, (size,), device)
+                part: PartialBatch[Kind] = PartialBatch(layout, fields, (size,), device)
                 store.sample(part.columns, part.weight, part.key, beta)
                 return part.batch(self.batch_type, served)
-            if out is None and served == device and (server := self._server_for(layout, size)):
-                drawn = server.empty()
+            if (
+                out is None
+                and served == device
+                and (template := self._batch_template_for(layout, size))
+            ):
+                drawn = template.empty()
                 store.sample(drawn[:-2], drawn[-2], drawn[-1], beta)
-                return server.batch_of(drawn)
+                return template.batch_of(drawn)
             if out is not None:
                 targets = serving.targets_in(self.batch_type, out, layout, size, served)
             if targets is not None and served == device and not layout.narrowed:
@@ -138,14 +142,14 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
             serving.copy_into(targets, drawn)
         return out
 
-    def _server_for(self, layout: Layout, size: int) -> Server[Kind] | None:
-        """A `Server` is made once the same batches are asked for twice running."""
-        if (known := self._last_asked)[0] is not layout or known[1] != size:
-            self._server = None
-            self._last_asked = layout, size
-        elif self._server is None and Server.suits(layout):
-            self._server = Server(self.batch_type, layout, size, self._store.device)
-        return self._server
+    def _batch_template_for(self, layout: Layout, size: int) -> BatchTemplate[Kind] | None:
+        """A `BatchTemplate` is made once the same batches are asked for twice running."""
+        if (known := self._batch_last_asked)[0] is not layout or known[1] != size:
+            self._batch_template = None
+            self._batch_last_asked = layout, size
+        elif self._batch_template is None and BatchTemplate.suits(layout, size):
+            self._batch_template = BatchTemplate(self.batch_type, layout, size, self._store.device)
+        return self._batch_template
 
     def get(self, keys: Any, fields: Fields = None) -> Kind:
         """The rows of `keys`, which may have any shape, with unit weights.
@@ -167,7 +171,9 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
                 store.recover()
             if store.layout is None:
                 raise ValueError("The buffer is empty, so its rows have no shapes. Add rows first.")
-            part: Partial[Kind] = Partial(store.layout.served, fields, keys.shape, store.device)
+            part: PartialBatch[Kind] = PartialBatch(
+                store.layout.served, fields, keys.shape, store.device
+            )
             store.get(keys.view(-1), part.columns, part.weight, part.key)
         return part.batch(self.batch_type, self._sample_device)
 
@@ -176,7 +182,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         self._store.reseed(checks.integer("seed", seed, -(2**63), 2**64 - 1))
 
     def priorities(self, keys: Any) -> Tensor:
-        """Each row's last |TD error|, as float32 in the shape of `keys`, and NaN if it is gone."""
+        """Each row's last |TD error|, as `[batch]` or `[batch, length]`; NaN if it is gone."""
         return devices.moved(self._store.errors(keys), self._sample_device)
 
     def compact(self, keep: int) -> None:
@@ -204,9 +210,9 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
     def chunks(self, size: int, *, fields: Fields = None) -> Iterator[Kind]:
         """`contents()`, at most `size` rows at a time. The buffer may be used in between."""
         layout = self._store.layout or self._intake.unknown_layout()
-        return self._chunks(checks.integer("size", size, 1), serving.chosen(layout, fields))
+        return self._read(checks.integer("size", size, 1), serving.chosen(layout, fields))
 
-    def _chunks(self, size: int, fields: Fields) -> Iterator[Kind]:
+    def _read(self, size: int, fields: Fields) -> Iterator[Kind]:
         keys = self._store.stored_keys()
         for part in keys.split(size) if len(keys) else ():
             with self._store.lock:

@@ -23,7 +23,7 @@ def update(store: RowStore, keys: Tensor, values: Mapping[str, Any], gamma: floa
     layout = store.layout.served
     columns: list[Tensor | None] = [None] * len(layout.columns)
     for number, value in _columns_in(layout, values).items():
-        if (column := layout.columns[number]) != store.layout.columns[number]:
+        if (column := layout.columns[number]).name in layout.encoded:
             raise ValueError(
                 f"{column.name} has shared frames, which other rows hold too, so it cannot be "
                 "updated. Keep what must change in extras, or leave it out of SharedFrames(keys=)."
@@ -52,7 +52,7 @@ def _columns_in(layout: Layout, values: Mapping[str, Any]) -> dict[int, Any]:
                 f"update was given {name}, which is no field of a row. "
                 + (remedy or f"Pass some of {list(layout.fields)}.")
             )
-        spec = nest.spec_of(name, value)
+        nest.check_names(layout.fields[name].spec, name, spec := nest.spec_of(name, value))
         for path, leaf in zip(nest.paths(spec, name), nest.flatten(spec, name, value), strict=True):
             if path not in numbers:
                 stored = [column.name for column in layout.fields[name].columns]

@@ -19,7 +19,8 @@ from . import by_key, transitions
 from . import collector as collectors
 from .collector import Collector
 
-_TERMINATED = transitions.TERMINATED + 1  # among the sources, which lack the last column
+# Columns are counted from the end, and `add` is given no discount, so this is one place later.
+_TERMINATED = transitions.TERMINATED + 1
 
 
 class Settings(NamedTuple):

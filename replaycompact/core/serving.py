@@ -76,7 +76,7 @@ def copy_into(targets: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
         target.copy_(tensor, non_blocking=may_not_wait(tensor, target.device))
 
 
-class Server(Generic[Kind]):
+class BatchTemplate(Generic[Kind]):
     """`empty` and `batch_of` for one layout and size, with the rest worked out beforehand."""
 
     def __init__(self, kind: type[Kind], layout: Layout, size: int, device: torch.device) -> None:
@@ -94,10 +94,16 @@ class Server(Generic[Kind]):
         self._in_order = itemgetter(*[places[field.name] for field in fields(cast(Any, kind))])
 
     @staticmethod
-    def suits(layout: Layout) -> bool:
+    def suits(layout: Layout, size: int) -> bool:
         """Whether the layout is flat, but for one empty dict, and is served as it is stored."""
         nested = [spec for spec, _ in layout.fields.values() if spec is not None]
-        return type(layout) is Layout and not layout.narrowed and nested == [("dict", (), ())]
+        # For one row, `empty_like` would keep the templates' strides of 0.
+        return (
+            size > 1
+            and type(layout) is Layout
+            and not layout.narrowed
+            and nested == [("dict", (), ())]
+        )
 
     def empty(self) -> list[Tensor]:
         return list(map(torch.empty_like, self._like))
@@ -118,7 +124,7 @@ def chosen(layout: Layout, fields: Any) -> tuple[str, ...]:
     return names
 
 
-class Partial(Generic[Kind]):
+class PartialBatch(Generic[Kind]):
     """Room for some fields of a batch, whose rows may have any leading shape."""
 
     def __init__(

@@ -63,7 +63,7 @@ class SharedLayout(Layout):
                 for name, (spec, own) in served.fields.items()
             }
         )
-        self.served = ServedLayout(served.fields, strided={columns[i].name for i in taken})
+        self.served = ServedLayout(served.fields, encoded={columns[i].name for i in taken})
 
     def cells(self, state: State, shared: Shared | None = None) -> list[Tensor]:
         """Every row's cells for `obs` and for `next_obs`, as `[capacity + 1, stack]` views."""

@@ -30,8 +30,8 @@ class ServedLayout(Layout):
     several times as long as filling them.
     """
 
-    def __init__(self, fields: Mapping[str, Field], *, strided: Collection[str]) -> None:
-        super().__init__(fields, strided=strided)
+    def __init__(self, fields: Mapping[str, Field], *, encoded: Collection[str]) -> None:
+        super().__init__(fields, encoded=encoded)
         self.served = weakref.proxy(self)  # a cycle would hold the memory past the buffer's end
         self._unused: dict[str, deque[np.ndarray]] = {c.name: deque(maxlen=1) for c in self.columns}
 
@@ -40,7 +40,7 @@ class ServedLayout(Layout):
             return super().empty(count, device)
         return [
             self._large(c, count)
-            if c.name in self.strided and count * c.nbytes >= _LEAST
+            if c.name in self.encoded and count * c.nbytes >= _LEAST
             else torch.empty(count, *c.shape, dtype=c.stored, device=device)
             for c in self.columns
         ]

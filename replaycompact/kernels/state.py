@@ -26,6 +26,9 @@ MAGNITUDE = 2**31 - 1
 INFINITY = 0x7F800000
 ONE = 0x3F800000
 EMPTY = -1
+# A row whose last error was NaN or inf: unmeasured, and with the least float above 0. It is drawn
+# as before, so that a finite error can still come, but a compaction evicts it first.
+POISONED = UNMEASURED + 1
 
 # A row of zero mass gets TINY instead. It vanishes from any sum with a real mass, and if all
 # rows have it, draws are uniform with no second tree to count them.
@@ -37,15 +40,15 @@ MARGIN = 2.0**-48
 
 SEED, SALT, DRAWS, DROPPED, NONFINITE, OVERFLOWS = range(6)  # entries of `counters`
 ALPHA, EPS, FLOOR, BETA = range(4)  # entries of `params`
-BY_ERROR, BY_RANDOM, BY_GIVEN = range(3)
+BY_ERROR, BY_RANDOM, BY_GIVEN = range(3)  # what a compaction ranks rows by
 
 # The constants of SplitMix64 (Steele, Lea and Flood, 2014), as signed integers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 MIX_A = 0xBF58476D1CE4E5B9 - 2**64
 MIX_B = 0x94D049BB133111EB - 2**64
 SHUFFLE_ROUNDS = 6
-# A prime above any capacity. It turns each lap of keys round the index by a new amount, so
-# that survivors with a period, such as episode ends, do not share buckets.
+# A prime above any capacity. It offsets the keys' hash by a new amount every `capacity` keys, so
+# that kept rows with a period, such as episode ends, do not collide.
 LAP_TURN = 2654435761
 
 
@@ -73,6 +76,7 @@ class State:
         self.envs, self.slots, self.capacity = envs, slots, envs * slots
         self.fans, self.device, self.ring, self.by_buffer = fans, device, ring, by_buffer
 
+        # `fans` is the children of a node at each level of the sum tree, from the bottom up.
         sizes, count = [], self.capacity + 1
         for fan in fans:
             count = math.ceil(count / fan)
@@ -91,7 +95,7 @@ class State:
         self.peaks = zeros(nodes, torch.int32, device).fill_(EMPTY)  # the largest of `errors`
         # The least mass above TINY. A back end need not keep it up unless `by_buffer`.
         self.lows = zeros(nodes, torch.float32, device).fill_(HUGE)
-        self.dirty = zeros(nodes, torch.uint8, device)
+        self.dirty = zeros(nodes, torch.uint8, device)  # whether a node must be recomputed
 
         self.counts = zeros(envs, torch.int64, device)  # rows ever written to each lane
         self.lengths = zeros(envs, torch.int64, device)

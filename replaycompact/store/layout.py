@@ -56,11 +56,11 @@ class Field(NamedTuple):
 class Layout:
     """The fields of a row, in order, and where each column's bytes lie in it.
 
-    `strided` names the columns whose sources go to a stage that takes any strides.
+    `encoded` names the columns that a codec stores in another form. It reads them at any strides.
     """
 
-    def __init__(self, fields: Mapping[str, Field], *, strided: Collection[str] = ()) -> None:
-        self.fields, self.strided = dict(fields), strided
+    def __init__(self, fields: Mapping[str, Field], *, encoded: Collection[str] = ()) -> None:
+        self.fields, self.encoded = dict(fields), encoded
         self.served = self  # as callers write and read the rows, if a subclass holds them otherwise
         self.columns = [column for field in fields.values() for column in field.columns]
         self.narrowed = any(column.stored != column.dtype for column in self.columns)
@@ -123,7 +123,7 @@ class Layout:
         # Kernels follow the strides of the leading axes, so only a scattered row needs a copy.
         if tensor.is_contiguous() or (tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()):
             return tensor
-        return tensor if name in self.strided else tensor.contiguous()
+        return tensor if name in self.encoded else tensor.contiguous()
 
 
 class StepChecker:

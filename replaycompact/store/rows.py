@@ -26,6 +26,7 @@ from ..kernels.state import (
     NONFINITE,
     ONE,
     OVERFLOWS,
+    POISONED,
     SALT,
     SEED,
     Columns,
@@ -60,7 +61,8 @@ class RowStore:
 
     Attributes:
         generation: Changes when rows are evicted, moved, loaded or given other episode ends, so
-            that what is derived from them can be kept until then. A ring's overwriting is not that.
+            that what is derived from them can be kept until then. It stays as it is when a ring
+            overwrites a row, and when a lane's newest row is marked as truncated.
         keeps_all: Whether a call that would evict raises instead. Only emptying is allowed.
         steps_written: No lane has ever taken more rows, unless a CUDA graph added them.
     """
@@ -105,7 +107,8 @@ class RowStore:
         state.counters[SEED] = _checked_seed(seed)
         state.counters[SALT] = random_word(state.counters[SEED], -1)
         state.params.copy_(torch.tensor(self.params[: BETA + 1], dtype=torch.float64, device="cpu"))
-        self.beta, self._worker = self.params.beta, get_worker_info()
+        self.beta = self.params.beta
+        self._worker: Any = get_worker_info()  # the DataLoader worker that the seed is meant for
         self.fill = Fill(state.slots, ring=state.ring, rows_held=rows_held)
         self._adopt(state, 0, exact=True)
 
@@ -150,7 +153,7 @@ class RowStore:
         warm_up(self.backend, state or self.state, (layout.places, layout.row_bytes), packages)
 
     def define(self, layout: Layout) -> None:
-        """Allocate rows of this layout. The keys stay, so the caller copies any old rows over."""
+        """Allocate zeroed rows of this layout. Keys and priorities are left as they are."""
         state, old = self.state, self.layout
         if self.retention.run == "episode":
             runs.end_flags(layout)
@@ -195,7 +198,7 @@ class RowStore:
     def loaded(self, most: int = 0, *, exact: bool = True) -> None:
         """Catch up with a `state` that a checkpoint has filled. `most` and `exact` are `Fill`'s."""
         self._adopt(self.state, max(most, int(self.state.lengths.max())), exact=exact)
-        self.steps_written = int(self.state.counts.max())
+        self.steps_written, self._worker = int(self.state.counts.max()), None
         if self.deferred is not None:
             self.fill.forget()
         self.beta, self._warned_of_nan = float(self.state.params[BETA]), bool(self.nonfinite)
@@ -212,29 +215,29 @@ class RowStore:
             self.fill.forget()
             self._writing = False
 
-    # Writing. The first six are `RowSink`'s, and need the lock to be held.
+    # Writing. The public methods here are `RowSink`'s and `defer`, and need the lock to be held.
 
     def write(self, write: Write) -> None:
         self.begin_write()
         self._make_room(write, 1)
-        self._store(write)
+        self._append(write)
         self._writing = False
 
     def extend(self, write: Write, *, inherits: bool = True) -> None:
-        """Pass `inherits=False` if no row needs to inherit an error from the steps before it."""
+        """`inherits=False` is faster, but a row with no error then ignores this write's errors."""
         self.begin_write()
         state, done, steps = self.state, 0, write.steps or 0
         if self.keeps_all and steps > self.fill.room and not self._capturing():
             keep_all.require_room(state, write)
         if not inherits and write.order is None and 0 < steps <= self.fill.room:
-            self._write(write, done := steps)
+            self._make_room_and_append(write, done := steps)
         while done < steps:
             captured = self._capturing()
             room = 0 if captured else self.fill.room
             never_compacts = state.ring or captured or self.keeps_all
             count = min(steps - done, state.slots if never_compacts else max(room, 1))
             part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
-            self._write(part, count)
+            self._make_room_and_append(part, count)
             done += count
         self._writing = False
 
@@ -250,13 +253,13 @@ class RowStore:
             self.fill.count_held(steps)
         else:
             self.deferred, slots, held = rows, self.state.slots, self.fill.rows_held
-            fits = held < slots and self._book(rows, steps, masked)
+            fits = held < slots and self._claim_room(rows, steps, masked)
             if not (fits or self.state.ring or self.keeps_all) and self._keep() + held < slots:
                 self._compact(self._keep())
-                fits = self._book(rows, steps, masked)
+                fits = self._claim_room(rows, steps, masked)
             if fits:
                 self.deferred = None
-                self._store(rows)
+                self._append(rows)
             else:
                 self._flush_deferred()
         self._writing = False
@@ -273,7 +276,7 @@ class RowStore:
     def release_run(self, run: Run) -> None:
         self.begin_write()
         write = run_as_write(self.state, run, wraps=self.state.ring and run.steps > self.fill.room)
-        self._book(write, run.steps, run.masked)
+        self._claim_room(write, run.steps, run.masked)
         self._store_then(write, run.commit)
         self._writing = False
 
@@ -291,7 +294,7 @@ class RowStore:
         if state.ring or self._capturing():
             # One row of each lane at a time is always right, and needs no word from the device.
             for _ in range(most):
-                self._book(rows, 1, True)
+                self._claim_room(rows, 1, True)
                 self._store_first(rows, 1)
             self.deferred = None
             return
@@ -303,7 +306,7 @@ class RowStore:
             self.fill.book(most, True, lambda: longest)  # noqa: B023
             if places == last:
                 self.deferred = None
-                return self._store(rows)
+                return self._append(rows)
             self._store_first(rows, places)
 
     def _store_first(self, rows: Write, places: int) -> None:
@@ -320,7 +323,7 @@ class RowStore:
 
         def store() -> None:
             nonlocal stored
-            self._store(write)
+            self._append(write)
             stored = True
 
         def follow() -> None:
@@ -329,16 +332,16 @@ class RowStore:
 
         self.journal.attempt(store, follow)
 
-    def _write(self, write: Write, steps: int) -> None:
+    def _make_room_and_append(self, write: Write, steps: int) -> None:
         self._make_room(write, steps)
-        self._store(write)
+        self._append(write)
 
     def _make_room(self, write: Write, steps: int) -> None:
-        if not self._book(write, steps, write.order is not None):
+        if not self._claim_room(write, steps, write.order is not None):
             self._free_room(self._keep())
-            self._book(write, steps, write.order is not None)
+            self._claim_room(write, steps, write.order is not None)
 
-    def _book(self, write: Write, steps: int, masked: bool) -> bool:
+    def _claim_room(self, write: Write, steps: int, masked: bool) -> bool:
         """Whether the rows fit. If so, `fill` now counts them."""
         if self._on_gpu and self._capturing():
             if self.state.ring:
@@ -351,7 +354,7 @@ class RowStore:
 
         return self.fill.book(steps, masked, longest_after)
 
-    def _store(self, write: Write) -> None:
+    def _append(self, write: Write) -> None:
         self.steps_written += write.steps or 1
         self.kernels.write(self.state, write)
         self._has_rows |= write.order is None
@@ -565,8 +568,8 @@ class RowStore:
         if counters[NONFINITE] and not self._warned_of_nan:
             self._warned_of_nan = True
             warnings.warn(
-                "td_error held NaN or inf, so the learner may have diverged. Those rows keep the "
-                "priority that they had, or get 0 if they had none of their own. "
+                "td_error held NaN or inf, so the learner may have diverged. Those transitions are "
+                "drawn as often as before, and are evicted first unless a finite error follows. "
                 "stats()['nonfinite_updates'] counts any more.",
                 RuntimeWarning,
                 stacklevel=4,
@@ -595,7 +598,8 @@ class RowStore:
         keys = keys.view(-1) if keys.shape[1:] in ((), (1,)) else keys
         with self.lock:
             positions = self.find(keys.view(-1)).view(keys.shape)
-            errors = (self.state.errors[positions] & MAGNITUDE).view(torch.float32)
+            bits = self.state.errors[positions]
+        errors = (bits & MAGNITUDE).masked_fill_(bits == POISONED, 0).view(torch.float32)
         return errors.masked_fill_(positions < 0, torch.nan)
 
     def get(self, keys: Tensor, columns: Columns, weight: Tensor, key: Tensor) -> None:

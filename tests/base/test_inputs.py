@@ -166,7 +166,7 @@ def test_a_masked_array_is_taken_only_if_nothing_is_hidden():
     buffer = warm()
     buffer.add(np.ma.array([1, 2, 3, 4.0], mask=False), Z, Z, Z, Z)
     assert buffer.get(buffer.newest_keys()).obs.tolist() == [1, 2, 3, 4]
-    for hidden in (np.ma.masked_less([1, 2, 3, 4.0], 2), [np.ma.masked, 1, 2, 3]):
+    for hidden in (np.ma.masked_less([1, 2, 3, 4.0], 2), [[np.ma.masked], [1], [2], [3]]):
         with pytest.raises(ValueError, match="obs is a masked array"):
             buffer.add(hidden, Z, Z, Z, Z)
 
@@ -198,6 +198,8 @@ def test_a_namedtuple_comes_back_as_it_went_in(tmp_path, monkeypatch):
     swapped = {"own": collections.namedtuple("Seen", "legal view")(Z, Z > 0)}
     with pytest.raises(ValueError, match=r"exactly \['view', 'legal'\]"):
         buffer.add(swapped, Z, Z, obs, Z)
+    with pytest.raises(ValueError, match=r"exactly \['view', 'legal'\]"):
+        buffer.update(torch.arange(4), obs=swapped)
     assert buffer.state_dict()["version"] == 3
 
     monkeypatch.setattr(rc.base.nest, "_NAMED_TUPLES", {})  # a program that lacks the class

@@ -256,3 +256,20 @@ def test_none_of_them_waits_for_a_gpu(fast_backend):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(buffer.get(batch.key).reward, batch.reward + batch.valid)
+
+
+def test_shared_frames_are_refused_even_if_they_look_like_their_numbers():
+    buffer, obs = rc.ReplayBuffer(8, frames=rc.SharedFrames(4)), torch.ones(1, 4).int()
+    buffer.add(obs, [0], [0.0], obs, [False])
+    with pytest.raises(ValueError, match="shared frames"):
+        buffer.update([0], obs=obs * 10**9)
+
+
+def test_a_batch_of_one_has_plain_strides_and_no_batch_unpacks(fast_backend):
+    buffer = rc.ReplayBuffer(8, device=fast_backend.device, backend=fast_backend.name)
+    buffer.add([[0.0]], [0], [0.0], [[0.0]], [False])
+    for size in (1, 1, 1, 2, 2, 2):
+        batch = buffer.sample(size)
+        assert (batch.key.stride(), batch.obs.stride()) == ((1,), (1, 1))
+    with pytest.raises(TypeError, match="not iterable"):
+        _, _ = batch

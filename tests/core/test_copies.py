@@ -44,6 +44,21 @@ def test_workers_and_epochs_draw_their_own_batches_reproducibly():
     assert set(epochs(Batches(seed=5), 1)) == set(Batches(seed=5))
 
 
+class Loaded(IterableDataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __iter__(self):
+        yield rc.ReplayBuffer.load(self.path).sample(8).obs.tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_workers_that_load_one_file_draw_their_own_batches(tmp_path):
+    numbered().save(tmp_path / "buffer")
+    assert len(set(epochs(Loaded(tmp_path / "buffer")))) == 4
+
+
 def test_a_spawned_process_takes_a_buffer_as_an_argument():
     # Its target must be importable there, which a test's own module is not.
     code = "import sys; sys.exit(len(buffer) // 100 + int(buffer.contents().obs[7]))"
@@ -83,28 +98,3 @@ def test_a_subclass_may_keep_its_own_attributes_by_those_names():
     buffer = numbered(Annealed)
     buffer.alpha, buffer.beta = 0.3, 0.5
     assert pickle.loads(pickle.dumps(buffer)).alpha == 0.3
-
-
-@pytest.mark.filterwarnings("ignore:td_error held NaN")
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_row_whose_errors_are_never_finite_leaves_before_a_ring_would_drop_it(backend, poison):
-    buffer = backend.buffer(8)
-    for step in range(11):
-        buffer.add([step], [0], [poison if step == 2 else 1.0], [0], [False])
-        rows = buffer.contents()
-        buffer.update_priorities(rows.key, rows.reward)
-        if step == 2:
-            assert buffer.priorities(rows.key).tolist() == [1, 1, 0]
-    assert 2 not in buffer.contents().obs
-
-
-@pytest.mark.filterwarnings("ignore:td_error held NaN")
-def test_only_an_unmeasured_row_with_no_finite_error_gets_0(backend):
-    buffer = backend.buffer(8)
-    buffer.extend([[0] * 4], [[0] * 4], [[0] * 4], [[0] * 4], [[0] * 4])
-    buffer.update_priorities([0], [5])
-    nan = torch.nan
-    buffer.update_priorities([0, 1, 1, 2, 2, 3, 3], [nan, nan, 2, 3, nan, nan, nan])
-    assert buffer.priorities([0, 1, 2, 3]).tolist() == [5, 2, 3, 0]
-    assert 3 not in buffer.sample(50).key
-    assert buffer.stats()["nonfinite_updates"] == 5

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from ..fading import DOUBLE_BIAS, DOUBLE_SHIFT, LOG_TERMS, POINT, RATE_POINT, Faded, Ranking
-from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, SALT, State
+from ..state import BY_ERROR, BY_GIVEN, BY_RANDOM, EMPTY, MAGNITUDE, POISONED, SALT, State
 from .bundles import ROWS
 from .header import header, unpack
 from .machine import as_bits, at, words
@@ -16,7 +16,7 @@ from .translate import helper
 from .tree import FAN, recompute
 from .update import UNBUILT
 
-_TILE = 16
+_TILE, _LOWEST = 16, -(2**31)
 
 
 def rank(state: State, by: Ranking, recent: int, ranks: Tensor) -> None:
@@ -44,8 +44,11 @@ def _rank(first: int, last: int, job: int) -> None:
                 position, cell = slot * s.envs + env, env * s.slots + slot
                 key = at(s.keys, np.int64)[position]
                 age = newest - np.int64(np.uint64(key) // np.uint64(s.envs))
-                if by == BY_ERROR:
-                    score = at(s.errors, np.int32)[position] & MAGNITUDE
+                error = at(s.errors, np.int32)[position]
+                if error == POISONED:
+                    score = _LOWEST
+                elif by == BY_ERROR:
+                    score = error & MAGNITUDE
                 elif by == BY_RANDOM:
                     score = np.int64(random_word(s.counters[SALT], key) >> np.uint64(32)) - 2**31
                 else:
@@ -70,7 +73,9 @@ def _fade(address: int, count: int, by: int, rate: int, oldest: int, recent: int
             bits = (as_bits(2.0**31 - np.float64(np.int32(score))) >> DOUBLE_SHIFT) - DOUBLE_BIAS
             log = MAGNITUDE - _log2(bits)
         score = max(log - (min(age, oldest) * rate >> RATE_POINT), -MAGNITUDE)
-        ranks[i] = rank if age < recent else score << 32 | rank & (2**32 - 1)
+        ranks[i] = (
+            rank if (age < recent) | (rank >> 32 == _LOWEST) else score << 32 | rank & (2**32 - 1)
+        )
 
 
 @helper

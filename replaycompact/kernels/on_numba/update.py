@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, State
+from ..state import DROPPED, EMPTY, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, POISONED, State
 from .bundles import ROWS
 from .header import Store, header, unpack
 from .machine import address_in_kernel, at, on_stack, prefetch, words
@@ -147,15 +147,9 @@ def _look_up(first: int, last: int, job: int) -> None:
     if errors:
         params = params_of(s)
         for i in range(first, last):
-            at(masses, np.float32)[i] = mass_of(params, _finite(at(errors, np.int32)[i]))
+            at(masses, np.float32)[i] = mass_of(params, at(errors, np.int32)[i])
         if is_last(job + 8 * 5, last - first):
             _apply(h, keys, positions, errors, masses, size)
-
-
-@helper
-def _finite(bits: int) -> int:
-    """The bits of an error's magnitude, or 0 for NaN and inf."""
-    return bits & MAGNITUDE if bits & MAGNITUDE < INFINITY else 0
 
 
 @helper
@@ -169,18 +163,17 @@ def _apply(h: int, keys: int, found: int, given: int, masses: int, size: int) ->
         prefetch(s.masses + 4 * ahead)
         if at(keys, np.int64)[i] == EMPTY:
             continue
-        if new[i] & MAGNITUDE >= INFINITY:
+        finite = new[i] & MAGNITUDE < INFINITY
+        if not finite:
             s.counters[NONFINITE] += 1
-            if positions[i] >= 0 and errors[positions[i]] >= 0:
-                positions[i] = -1
-        elif positions[i] < 0:
-            s.counters[DROPPED] += 1
         if positions[i] >= 0:
-            errors[positions[i]] = EMPTY
+            errors[positions[i]] = POISONED  # which any finite error replaces below
             queued = touch(s, positions[i], queued)
+        elif finite:
+            s.counters[DROPPED] += 1
     for i in range(size):
-        position, bits = positions[i], _finite(new[i])
-        if position >= 0 and bits > errors[position]:
+        position, bits = positions[i], new[i] & MAGNITUDE
+        if position >= 0 and errors[position] < bits < INFINITY:
             errors[position] = bits
             at(s.masses, np.float32)[position] = at(masses, np.float32)[i]
     refresh(h, queued)

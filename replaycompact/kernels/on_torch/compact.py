@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..fading import DOUBLE_BIAS, DOUBLE_SHIFT, LOG_TERMS, POINT, RATE_POINT, Faded, Ranking
 from ..spans import Plan, Scores, Span
-from ..state import BY_ERROR, EMPTY, MAGNITUDE, SALT, State
+from ..state import BY_ERROR, EMPTY, MAGNITUDE, POISONED, SALT, State
 from ..workspace import Workspace
 from .rows import random_word, refresh, sorted_keys, top_bits
 
@@ -114,6 +114,7 @@ def rank(state: State, by: Ranking, recent: int, ranks: Tensor) -> None:
         score = (by_lane(state, state.errors) & MAGNITUDE).long()
     else:
         score = row_random_bits(state) - 2**31
+    score = torch.where(by_lane(state, state.errors) == POISONED, -(2**31), score)
     score = torch.where(age < recent, MAGNITUDE, score)
     ranks.copy_(score * 2**32 + (2**32 - 1 - age).clamp(min=0))
 

@@ -26,6 +26,7 @@ from ..state import (
     NONFINITE,
     ONE,
     OVERFLOWS,
+    POISONED,
     SEED,
     SHUFFLE_ROUNDS,
     TINY,
@@ -259,14 +260,14 @@ def update(state: State, keys: Tensor, errors: Tensor) -> None:
     finite = bits < INFINITY
     state.counters[NONFINITE] += (~finite & (keys != EMPTY)).sum()
     state.counters[DROPPED] += (finite & (position < 0) & (keys != EMPTY)).sum()
-    # An unmeasured row would keep the top priority for ever if its errors were never finite.
-    lands = (position >= 0) & (finite | (state.errors[position] < 0))
+    lands = position >= 0
     position = torch.where(lands, position, state.capacity)
-    bits = torch.where(lands, bits * finite, EMPTY)
+    bits = torch.where(lands, torch.where(finite, bits, POISONED), EMPTY)
 
     def store() -> None:
         state.errors.scatter_reduce_(0, position, bits, "amax", include_self=False)
-        state.masses[position] = torch.where(lands, mass_of(state, state.errors[position]), 0)
+        new, old = state.errors[position], state.masses[position]
+        state.masses[position] = torch.where(new >= 0, mass_of(state, new), old)
         refresh(state, position)
 
     state.journal.finish(store)

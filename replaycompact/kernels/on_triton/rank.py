@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import fading
 from ..fading import Faded, Ranking
 from ..state import BY_GIVEN, State
-from .header import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, SALT, Store, header
+from .header import BY_ERROR, BY_RANDOM, EMPTY, MAGNITUDE, POISONED, SALT, UNMEASURED, Store, header
 from .launch import Kernel, cdiv, decode_unspecialized
 from .sample import random_word
 from .tree import enqueue, refresh
@@ -71,8 +71,9 @@ def _rank(
     real, position, cell = (env < envs) & (slot < slots), slot * envs + env, env * slots + slot
     key = tl.load(s.keys + position, real, other=0)
     age = tl.load(s.counts + env, env < envs, other=0) - 1 - key // envs
+    error = tl.load(s.errors + position, real, other=0)
     if BY == BY_ERROR:
-        score = (tl.load(s.errors + position, real, other=0) & MAGNITUDE).to(tl.int64)
+        score = (error & MAGNITUDE).to(tl.int64)
     elif BY == BY_RANDOM:
         score = (random_word(tl.load(s.counters + SALT), key) >> 32).to(tl.int64) - 2**31
     else:
@@ -87,6 +88,7 @@ def _rank(
                 score = MAGNITUDE - _log2((bits >> _DOUBLE_SHIFT) - _DOUBLE_BIAS)
             lost = tl.minimum(age, oldest) * rate >> _RATE_POINT
             score = tl.maximum(score - lost, -MAGNITUDE)
+    score = tl.where(error == POISONED, UNMEASURED, score)  # the least int32
     score = tl.where(age < recent, MAGNITUDE, score)
     tl.store(ranks + cell, score << 32 | tl.maximum(2**32 - 1 - age, 0), real)
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..state import State
-from .header import DROPPED, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, Store, header
+from .header import DROPPED, INFINITY, LAP_TURN, MAGNITUDE, NONFINITE, POISONED, Store, header
 from .launch import Kernel, cdiv, decode_unspecialized
 from .tree import enqueue, mass_of, refresh
 from .write import count
@@ -80,17 +80,18 @@ def _update(
     live = number < size
     bits = tl.load(errors + number, live, other=0.0).to(tl.int32, bitcast=True) & MAGNITUDE
     key = tl.load(keys + number, live, other=-1)
-    finite = bits < INFINITY
-    bits = tl.where(finite, bits, 0)
-    mass, position = mass_of(s, bits), _position_of(s, key, RING)
-    unmeasured = tl.load(s.errors + position, ~finite & (position >= 0), other=0) < 0
-    lands = (finite | unmeasured) & (position >= 0)
+    mass, finite = mass_of(s, bits), bits < INFINITY
+    position = _position_of(s, key, RING)
+    found = position >= 0
+    lands = finite & found
+    # If the key is repeated with a finite error, the tree's refresh puts that over this.
+    tl.atomic_xchg(s.errors + position, POISONED, found & ~finite, sem="relaxed")
     # As unsigned bits, a negated mass is above any old one, and larger masses are higher still.
     # Mass rises with error, so a repeated key is left with its largest of both.
     negated = (-mass).to(tl.uint32, bitcast=True)
     masses = s.masses.to(tl.pointer_type(tl.uint32))
     tl.atomic_max(masses + position, negated, lands, sem="relaxed")
     tl.atomic_max(s.new_errors + position, bits, lands, sem="relaxed")
-    enqueue(s, position, lands, FANS)
+    enqueue(s, position, found, FANS)
     count(s.counters + NONFINITE, (key != -1) & ~finite)
     count(s.counters + DROPPED, (key != -1) & finite & ~lands)
