@@ -18,6 +18,8 @@ class Row:
     serial: int
     error: float
     measured: bool
+    poisoned: bool = False  # its last error was not finite
+    drawn_by: float = 0.0  # then, the error that it had before
 
 
 class Model:
@@ -56,11 +58,14 @@ class Model:
                 self.lanes[env] = self.lanes[env][-self.slots :]
                 self.counts[env] += 1
 
+    def rank(self, row):
+        return -math.inf if row.poisoned and not self.ring else self.score(row), row.serial
+
     def compact(self, keep):
         recent = int(self.retention.recent * self.slots)
         for lane, count in zip(self.lanes, self.counts, strict=True):
             window = [row for row in lane if row.serial >= count - recent]
-            rest = sorted(lane[: len(lane) - len(window)], key=lambda r: (self.score(r), r.serial))
+            rest = sorted(lane[: len(lane) - len(window)], key=self.rank)
             lane[:] = sorted((rest + window)[::-1][:keep], key=lambda row: row.serial)
 
     def reserve(self, steps):
@@ -77,12 +82,15 @@ class Model:
         for name, error in zip(names, errors, strict=True):
             if not math.isfinite(error):
                 self.nonfinite += 1
+                if (row := rows.get(name)) and name not in seen and not row.poisoned:
+                    row.drawn_by = row.error
+                    row.error, row.measured, row.poisoned = 0.0, False, True
             elif name not in rows:
                 self.dropped += 1
             else:
                 row = rows[name]
                 row.error = max(abs(error), row.error) if name in seen else abs(error)
-                row.measured = True
+                row.measured, row.poisoned = True, False
                 seen.add(name)
 
 

@@ -106,6 +106,7 @@ def compare(buffer, model, keys, normalize, assert_whole=assert_whole):
         assert_whole(batch)
         drawn = batch.obs.tolist()
         assert batch.key.tolist() == [keys[name] for name in drawn]
+        errors |= {row.name: row.drawn_by for row in model.rows() if row.poisoned}
         mass = {name: (float(error) + 0.01) ** 0.7 for name, error in errors.items()}
         low = min(mass[name] for name in (drawn if normalize == "batch" else mass))
         weights = torch.tensor([(low / mass[name]) ** 0.6 for name in drawn])

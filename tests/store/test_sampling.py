@@ -135,7 +135,7 @@ def test_the_weights_of_a_batch_that_spans_many_programs(fast_backend):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf, 1e300])
-def test_a_non_finite_error_is_skipped_counted_and_warned_of_once(backend, bad):
+def test_a_non_finite_error_is_counted_and_warned_of_once(backend, bad):
     buffer = filled(backend, [1, 2, 3])
     keys = buffer.contents().key
     with pytest.warns(RuntimeWarning, match="NaN or inf") as caught:
@@ -143,7 +143,7 @@ def test_a_non_finite_error_is_skipped_counted_and_warned_of_once(backend, bad):
             buffer.update_priorities(keys, np.array([5, bad, -7]))
         assert buffer.stats()["nonfinite_updates"] == 2
     assert len(caught) == 1
-    assert buffer.priorities(keys).tolist() == [5, 2, 7]
+    assert buffer.priorities(keys).tolist() == [5, 0, 7]
 
 
 def test_a_corrected_outlier_is_no_longer_inherited(backend):
