@@ -188,7 +188,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
     def compact(self, keep: int) -> None:
         """Evict now, down to the best `keep // num_envs` rows of each lane."""
         keep = checks.integer("keep", keep, 0, self.capacity, ", the capacity")
-        self._store.evict(keep // self.num_envs)
+        self._store.evict(keep // self.num_envs, keep)
 
     def resize(self, capacity: int) -> None:
         """Move to new memory, keeping all that fits, or else what the retention policy values.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
 from ..base.versions import add_note
 from ..checkpoint.snapshot import DEFERRED_VERSION, Array, Snapshot
-from ..store import RowStore, Write
+from ..store import RowStore, Write, keep_all
 from ..store.protocols import RowSink
 
 
@@ -45,6 +46,23 @@ def release(sink: RowSink, rows: Write | None, steps: int, *, masked: bool) -> N
     except Exception as error:
         add_note(error, "The step itself was taken, so do not add it again.")
         raise
+
+
+def write_whole(
+    store: RowStore,
+    collector: Collector | None,
+    steps: int,
+    write: Callable[..., None],
+    *args: object,
+) -> None:
+    """`write(*args)`. If `KeepAll` refuses any of its steps, none of them is taken."""
+    if not store.keeps_all:
+        return write(*args)
+
+    def held() -> list[Tensor]:
+        return [*_saved(collector, True).values()] if collector else []
+
+    keep_all.all_or_nothing(store, lambda: write(*args), steps, held)
 
 
 def capture(snapshot: Snapshot, store: RowStore, collector: Collector) -> None:

@@ -17,7 +17,7 @@ from ..store.layout import Layout, StepChecker
 from ..store.protocols import RowSink
 from . import by_key, transitions
 from . import collector as collectors
-from .collector import Collector
+from .collector import Collector, write_whole
 
 # Columns are counted from the end, and `add` is given no discount, so this is one place later.
 _TERMINATED = transitions.TERMINATED + 1
@@ -73,12 +73,16 @@ class TransitionIntake:
         """Take one step. `values` are in the order of `transitions.ARGUMENTS`."""
         store, check = self.store, self._check_step
         if check is None or store.journal.owed:
-            return self._add(self.checked(values, td_error, mask, None))
+            step = self.checked(values, td_error, mask, None)
+            return write_whole(store, self.collector, 1, self._add, step)
         sources, contiguous = check(values)
         if td_error is not None or mask is not None:
             td_error, mask = self._errors_and_mask(td_error, mask, (store.envs,))
         if not self._plain:
-            return self._add(self._as_write(sources, None, td_error, mask))
+            step = self._as_write(sources, None, td_error, mask)
+            if store.keeps_all:
+                return write_whole(store, self.collector, 1, self._add, step)
+            return self._add(step)
         sources.append(sources[_TERMINATED])
         gamma = self.settings.gamma
         store.write(Write(sources, None, td_error, mask, None, len(sources) - 1, gamma, contiguous))
@@ -95,6 +99,11 @@ class TransitionIntake:
 
     def extend(self, values: Sequence[Any], td_error: Any, mask: Any) -> None:
         steps = self.checked(values, td_error, mask, inputs.steps_in(values[-1]))
+        if self._plain:
+            return self.store.extend(steps)
+        write_whole(self.store, self.collector, steps.steps or 0, self._extend, steps)
+
+    def _extend(self, steps: Write) -> None:
         sink = self.store if self._sink is None else self._sink
         if self.store.codec is not None:
             for step in steps.one_by_one():
@@ -110,7 +119,8 @@ class TransitionIntake:
             mask = inputs.numbers("mask", mask, (store.envs,), torch.bool, store.device)
         store.recover()
         if self.collector is not None:
-            self.collector.end_episodes(store if self._sink is None else self._sink, mask)
+            sink = store if self._sink is None else self._sink
+            write_whole(store, self.collector, 0, self.collector.end_episodes, sink, mask)
         elif self._sink is None:
             by_key.mark_truncated(store, mask)
 

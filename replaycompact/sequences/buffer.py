@@ -12,6 +12,7 @@ from ..base import inputs
 from ..checkpoint.settings import Choices
 from ..checkpoint.snapshot import Snapshot
 from ..core.buffer import BaseBuffer
+from ..core.collector import write_whole
 from ..priority import Priority, Proportional
 from ..retention import Retention, default_retention
 from ..store import RowStore
@@ -117,8 +118,8 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
             mask = inputs.numbers("mask", mask, (self.num_envs,), torch.bool, self.device)
         with self._store.lock:
             self._store.recover()
-            if self._intake.collector is not None:
-                self._intake.collector.end_episodes(self._store, mask)
+            if (collector := self._intake.collector) is not None:
+                write_whole(self._store, collector, 0, collector.end_episodes, self._store, mask)
 
     def update_priorities(self, keys: Any, td_error: Any, *, mask: Any = None) -> None:
         """Record each step's TD error, `[batch, length]`, for the windows of `batch.key`.

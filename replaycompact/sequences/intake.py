@@ -81,7 +81,8 @@ class WindowIntake:
             self._fix_fields(named, lead)
         assert self.collector is not None
         write = Write(self.collector.sources(named, lead), steps, td_error, mask)
-        (self.collector.add if steps is None else self.collector.extend)(store, write)
+        take = self.collector.add if steps is None else self.collector.extend
+        collectors.write_whole(store, self.collector, steps or 1, take, store, write)
 
     def _fix_fields(self, values: dict[str, Any], lead: tuple[int, ...]) -> None:
         store, settings = self.store, self.settings

@@ -1,6 +1,8 @@
 """`KeepAll` refuses whatever would evict, and changes nothing."""
 
 import copy
+import itertools
+import warnings
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 import torch
 
 import replaycompact as rc
+from tests.conftest import Backend
+from tests.interrupting import interrupted
 from tests.store.model import add, filled, names
 
 
@@ -81,7 +85,7 @@ def test_n_step_rows_fill_every_slot(fast_backend, n_step, slots):
     add(buffer, steps, "extend", steps == slots // 3)
     buffer.end_episodes()
     assert names(buffer) == list(range(slots))
-    with pytest.raises(ValueError, match="Call resize"):
+    with refused(buffer):
         add(buffer, [slots], terminated=[True])
     assert names(buffer) == list(range(slots))
 
@@ -119,3 +123,95 @@ def test_torchrls_extend_is_refused_whole():
         buffer.extend(rows[5:])
     assert buffer.extend(rows[5:8])[0] == first[-1] + 1
     assert buffer[:]["step"].tolist() == list(range(8))
+
+
+def test_a_keep_of_less_than_a_row_an_env_does_not_empty_it():
+    buffer = rc.ReplayBuffer(8, num_envs=4, retention=rc.KeepAll())
+    add(buffer, [0, 1, 2, 3])
+    with refused(buffer, "keep is 3"):
+        buffer.compact(3)
+
+
+def make(backend, kind, slots):
+    options = {"num_envs": 2, "retention": rc.KeepAll(), "seed": 0}
+    options |= {"backend": backend.name, "device": backend.device}
+    if kind == "sequences":
+        return rc.SequenceBuffer(2 * slots, 3, 1, **options)
+    frames = rc.SharedFrames(2) if "frames" in kind else None
+    return rc.ReplayBuffer(2 * slots, n_step=3 if "n_step" in kind else 1, frames=frames, **options)
+
+
+@pytest.mark.parametrize("kind", ["n_step", "frames", "n_step and frames", "sequences"])
+def test_a_refused_call_can_be_made_again_after_a_resize(fast_backend, kind):
+    rng, refusals = np.random.default_rng(0), 0
+    buffer, roomy = make(fast_backend, kind, 4), make(fast_backend, kind, 2000)
+    for turn in range(30):
+        steps = int(rng.choice([1, 1, 3, 20])) if turn else 1
+        # Observations that jump take many frames, and break windows.
+        times = rng.choice([1, 1, 1, 9], (2, steps)).cumsum(1) + 100.0 * turn
+        obs = times[..., None] + [0, 1]
+        ends, mask = rng.random((2, 2, steps)) < [[[0.1]], [[0.8]]]
+        fields = [obs, times, times, obs + 1, ends, times, mask]
+        method = "end_episodes" if turn % 7 == 6 else "add" if steps == 1 else "extend"
+        *fields, errors, mask = [field[:, 0] for field in fields] if steps == 1 else fields
+
+        def call(target):
+            if method == "end_episodes":  # noqa: B023
+                return target.end_episodes()
+            getattr(target, method)(*fields, td_error=errors, mask=mask)  # noqa: B023
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "obs was not the next_obs")
+            while not fits(call, copy.deepcopy(buffer)):
+                with refused(buffer):
+                    call(buffer)
+                refusals += 1
+                buffer.resize(buffer.capacity + 6)
+            call(buffer)
+            call(roomy)
+        torch.testing.assert_close(vars(buffer.contents()), vars(roomy.contents()), rtol=0, atol=0)
+    assert refusals > 5
+
+
+def fits(call, buffer):
+    try:
+        call(buffer)
+    except ValueError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("kind", ["n_step", "n_step and frames"])
+def test_ctrl_c_during_a_refusal_leaves_whole_rows_in_order(kind):
+    times = torch.arange(9.0).expand(2, -1)
+    obs = times[..., None] + torch.tensor([0, 1])
+    fields = obs, times, times * 0 + 1, obs + 1, times < 0
+    start = make(Backend("numba", "cpu"), kind, 3)
+    start.extend(*[field[:, :4] for field in fields])
+
+    def overfill():
+        with pytest.raises(ValueError, match="Call resize"):
+            buffer.extend(*[field[:, 4:] for field in fields])
+
+    for point in itertools.count(1, 5):
+        buffer = copy.deepcopy(start)
+        stopped = interrupted(overfill, point)
+        buffer = copy.deepcopy(buffer)
+        buffer.resize(40)
+        buffer.end_episodes()
+        rows = buffer.contents()
+        steps = rows.action.view(2, -1).tolist()
+        assert steps[0] == steps[1] == sorted({0, 1, *steps[0]})
+        assert torch.equal(rows.obs[:, 0], rows.action)
+        if not stopped:
+            break
+    assert len(rows) == 8
+
+
+@pytest.mark.parametrize("policy", [rc.KeepAll(), rc.KeepTop(run=4)], ids=str)
+def test_a_sharded_buffer_refuses_what_it_cannot_keep(policy):
+    pytest.importorskip("ray")
+    from replaycompact.integrations.ray import ShardedReplayBuffer
+
+    with pytest.raises(ValueError, match=r"retention is Keep.*shard"):
+        ShardedReplayBuffer(64, num_shards=2, retention=policy)

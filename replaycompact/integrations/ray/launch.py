@@ -24,7 +24,17 @@ _FIXED = ("max_task_retries", "max_concurrency")
 
 def checked(settings: Settings) -> Settings:
     # A store of one row refuses bad policies and seeds here, rather than in an actor.
-    RowStore(1, 1, "cpu", settings.priority, settings.retention, settings.seed, None)
+    store = RowStore(1, 1, "cpu", settings.priority, settings.retention, settings.seed, None)
+    if store.keeps_all:
+        raise ValueError(
+            f"retention is {settings.retention}, but a shard takes its rows after add has "
+            "returned, so a full one would lose them. Pass another policy, or use a ReplayBuffer."
+        )
+    if settings.retention.run not in (None, 1):
+        raise ValueError(
+            f"retention is {settings.retention}, but an env's consecutive rows are spread over "
+            "the shards, so no run could be kept together. Leave run out."
+        )
     return dataclasses.replace(
         settings,
         num_envs=checks.integer("num_envs", settings.num_envs, 1),

@@ -16,7 +16,15 @@ from filelock import FileLock
 from ...base.versions import add_note
 from ...checkpoint import settings as plain
 from ...checkpoint.archive import PathLike, replacing
-from ...checkpoint.snapshot import FORMAT, check_header, damaged, dtype_name, dtype_named, parsing
+from ...checkpoint.snapshot import (
+    FORMAT,
+    check_header,
+    damaged,
+    dtype_name,
+    dtype_named,
+    parsing,
+    version_for,
+)
 from ...retention import Retention
 from ...store.layout import Layout
 from .ledger import Ledger, SavedShard, Tally
@@ -49,7 +57,8 @@ def save(path: PathLike, settings: Settings, beta: float, links: Links, ledger: 
             raise
         entry = _describe(Saved(settings, beta, ledger.layout(), parts))
         with replacing(folder / MANIFEST) as file:
-            manifest = {"format": FORMAT, "version": 1, "crc": _checksum(entry), "sharded": entry}
+            header = {"format": FORMAT, "version": version_for(entry["settings"]["retention"])}
+            manifest = header | {"crc": _checksum(entry), "sharded": entry}
             file.write(json.dumps(manifest, indent=1).encode())
         ledger.set_checkpoint(parts)
         _sweep(folder, token, own=False)

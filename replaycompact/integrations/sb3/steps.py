@@ -64,7 +64,8 @@ class Writer:
         # Shared frames are compared a step at a time, and best where they lie: SB3's images are
         # transposed views, which take longer to copy than to store.
         self._in_place = replay.frames is not None and replay.n_step == 1
-        gathers = gathers and replay.n_step == 1 and not self._in_place
+        # KeepAll must refuse the one step that does not fit, and not those gathered with it.
+        gathers &= replay.n_step == 1 and not self._in_place and not self._store.keeps_all
         fitting = _GATHERED_BYTES // (replay.num_envs * stock.row_bytes(replay))
         self._limit = max(1, min(fitting, _GATHERED_STEPS)) if gathers else 1
         lead = (self._limit, replay.num_envs)
