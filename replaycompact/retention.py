@@ -86,6 +86,14 @@ class Retention(ABC):
         if run is not None:
             self.run = _checked_run(run)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new setting takes effect at the next compaction, so a bad one is refused now."""
+        if name == "fraction":
+            value, _ = _checked_shares(value, 0)
+        elif name == "recent":
+            value = checks.real(name, value, 0, 1)
+        super().__setattr__(name, value)
+
     @abstractmethod
     def score(self, rows: Rows) -> Tensor:
         """`[envs, slots]`, float or integer. High scores stay, the newer among equals; NaN goes."""
@@ -196,7 +204,8 @@ def check_retention(retention: object) -> Retention:
             f"retention is {retention!r}. Pass rc.KeepTop(), rc.KeepRandom(), "
             "rc.KeepNewest() or an instance of your own subclass of rc.Retention."
         )
-    _checked_shares(retention.fraction, retention.recent)
+    _checked_shares(retention.fraction, 0)
+    checks.real("recent", retention.recent, 0, 1)
     if retention.run is not None:
         _checked_run(retention.run)
     if (half_life := half_life_of(retention)) is not None:

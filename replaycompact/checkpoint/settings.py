@@ -48,7 +48,8 @@ def is_built_in(retention: Retention) -> bool:
 def describe_retention(retention: Retention) -> dict[str, Any]:
     name = type(retention).__name__
     kind = {"kind": name} if is_built_in(retention) else {"kind": "custom", "name": name}
-    return kind | options_of(retention)
+    # Assigning can leave `recent` above `fraction`, where it acts as if they were equal.
+    return kind | options_of(retention) | {"recent": min(retention.recent, retention.fraction)}
 
 
 def retention_from(entry: dict[str, Any]) -> Retention | str:

@@ -98,3 +98,18 @@ def test_a_subclass_may_keep_its_own_attributes_by_those_names():
     buffer = numbered(Annealed)
     buffer.alpha, buffer.beta = 0.3, 0.5
     assert pickle.loads(pickle.dumps(buffer)).alpha == 0.3
+
+
+def test_a_policys_shares_can_be_assigned_and_still_load(tmp_path):
+    buffer = numbered()
+    with pytest.raises(ValueError, match="fraction is 1.5"):
+        buffer.retention.fraction = 1.5
+    buffer.retention.fraction = torch.tensor(0.125)  # below its `recent`
+    buffer.save(tmp_path / "buffer")
+    for twin in (
+        buffer,
+        rc.ReplayBuffer.load(tmp_path / "buffer"),
+        pickle.loads(pickle.dumps(buffer)),
+    ):
+        twin.add([1000.0], [0.0], [0.0], [0.0], [False])
+        assert twin.contents().obs.tolist() == list(range(875, 1001))

@@ -156,7 +156,7 @@ def test_torchrls_episodes_are_found_by_their_flags():
     step = torch.arange(9)
     rows = TensorDict({"step": step, "td_error": (step == 3) * 5.0 + 1}, [9])
     buffer = make_replay_buffer(8, retention=rc.KeepTop(0.4, 0, run="episode"))
-    with pytest.raises(ValueError, match=r"run='episode', but the rows have only.*step"):
+    with pytest.raises(ValueError, match="ends of trajectories cannot be told"):
         buffer.extend(rows)
     buffer.extend(rows.set(("next", "done"), (step % 3 == 2)[:, None]))
     assert sorted(buffer[:]["step"].tolist()) == [3, 4, 5, 8]
