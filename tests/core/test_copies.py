@@ -102,7 +102,7 @@ def test_a_subclass_may_keep_its_own_attributes_by_those_names():
 
 def test_a_policys_shares_can_be_assigned_and_still_load(tmp_path):
     buffer = numbered()
-    with pytest.raises(ValueError, match="fraction is 1.5"):
+    with pytest.raises(ValueError, match=r"fraction is 1\.5"):
         buffer.retention.fraction = 1.5
     buffer.retention.fraction = torch.tensor(0.125)  # below its `recent`
     buffer.save(tmp_path / "buffer")
