@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_SMALL = 1024  # bytes, below which comparing a copy is quicker than a call to NumPy
+SMALL = 1024  # bytes, below which comparing a copy is quicker than a call to NumPy
 
 
 def same(last: Any, obs: list[np.ndarray]) -> bool:
@@ -14,7 +14,7 @@ def same(last: Any, obs: list[np.ndarray]) -> bool:
     if type(last) is not list or len(last) != len(obs):
         return False
     for old, new in zip(last, obs, strict=True):
-        if old.nbytes < _SMALL:
+        if old.nbytes < SMALL:
             if old.tobytes() != new.tobytes():
                 return False
         elif not np.array_equal(_bits(old), _bits(new)):
@@ -23,9 +23,11 @@ def same(last: Any, obs: list[np.ndarray]) -> bool:
 
 
 def jumped(last: Any, obs: list[np.ndarray]) -> np.ndarray:
-    """Which envs differ between two lists of `[envs, ...]` arrays. All do if `last` is empty."""
+    """Which envs' `obs`, a list of `[envs, ...]` arrays, differs. All do if `last` is empty."""
     envs = len(obs[0])
-    if type(last) is not list:  # an earlier release saved a row of bytes for each env
+    if type(last) is bytes:
+        last = np.frombuffer(last, np.uint8).reshape(envs, -1)
+    if type(last) is not list:  # a row of bytes for each env, as earlier releases saved it too
         rows = [np.ascontiguousarray(part).reshape(envs, -1).view(np.uint8) for part in obs]
         return (last != np.concatenate(rows, axis=1)).any(1)
     differ = np.full(envs, not last)

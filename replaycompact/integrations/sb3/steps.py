@@ -43,7 +43,8 @@ def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -
 class History:
     """What a step needs to know of earlier ones."""
 
-    # The last step's, as a list of `[envs, ...]` arrays. It is empty if that step may be lost.
+    # The last step's: a list of `[envs, ...]` arrays, or the bytes of one small one. It is an empty
+    # list if that step may be lost.
     next_obs: Any = None
     largest_reward: float = 0.0
     done: bytes = b""  # the last step's, a byte for each env
@@ -80,6 +81,7 @@ class Writer:
         self._observations = [
             [[array[step] for array in arrays] for arrays in both] for step in range(self._limit)
         ]
+        self._small = len(both[0]) == 1 and both[0][0][0].nbytes < resets.SMALL
         self._first = tree_map(lambda array: torch.from_numpy(array[0]), self._arrays)
         # For each span of steps written so far: views of it, and the `Write` that reads them.
         self._spans: dict[Any, tuple[Any, Write | None]] = {}
@@ -115,8 +117,8 @@ class Writer:
                 before, after = _leaves(all_obs, obs), _leaves(all_obs, next_obs)
             else:
                 before, after = self._observations[step]
-            if history.next_obs is not None and not resets.same(history.next_obs, before):
-                self._end_abandoned(resets.jumped(history.next_obs, before))
+            if type(last := history.next_obs) is not bytes or last != before[0].tobytes():
+                self._end_abandoned(before)
 
             # If Ctrl-C loses this step, the next one continues no episode.
             history.next_obs, history.done = [], b""
@@ -127,15 +129,20 @@ class Writer:
                     largest = float(abs(self._arrays[2]).max())
                     history.largest_reward = max(history.largest_reward, largest)
                 self._add_now((obs, next_obs) if in_place else None)
-            history.next_obs, history.done = [array.copy("K") for array in after], done
+            last = after[0].tobytes() if self._small else [array.copy("K") for array in after]
+            history.next_obs, history.done = last, done
 
-    def _end_abandoned(self, jumped: np.ndarray) -> None:
+    def _end_abandoned(self, obs: list[np.ndarray]) -> None:
         """End the episodes that this step does not continue.
 
         SB3 resets its envs for a new `learn()` and tells no buffer, but the observations jump.
         """
-        if self._history.done:
-            jumped &= ~np.frombuffer(self._history.done, bool)
+        last, done = self._history.next_obs, self._history.done
+        if last is None or (done and all(done)) or resets.same(last, obs):
+            return
+        jumped = resets.jumped(last, obs)
+        if done:
+            jumped &= ~np.frombuffer(done, bool)
         if not jumped.any():
             return
         if self._count:
