@@ -204,8 +204,8 @@ def check_retention(retention: object) -> Retention:
             f"retention is {retention!r}. Pass rc.KeepTop(), rc.KeepRandom(), "
             "rc.KeepNewest() or an instance of your own subclass of rc.Retention."
         )
-    _checked_shares(retention.fraction, 0)
-    checks.real("recent", retention.recent, 0, 1)
+    if not {"fraction", "recent"} <= set(vars(retention)):  # or `__setattr__` has checked them
+        _checked_shares(retention.fraction, retention.recent)
     if retention.run is not None:
         _checked_run(retention.run)
     if (half_life := half_life_of(retention)) is not None:

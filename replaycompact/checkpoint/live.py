@@ -80,10 +80,10 @@ def _pieces(state: State, table: Tensor) -> Iterator[tuple[Tensor, Tensor | None
 def check_lanes(snapshot: Snapshot, state: State) -> None:
     """Check the lanes' counts and the counters, before any position is worked out from them."""
     counts, lengths, require = state.counts, state.lengths, snapshot.require
-    require((counts >= 0) & (counts < 2**62 // state.envs), "a lane's count is out of range")
+    require((counts >= 0) & (counts < 2**62 // state.envs), "an env's count is out of range")
     require(
         (lengths >= 0) & (lengths <= counts.clamp(max=state.slots)),
-        f"a lane's length is negative, or beyond its count or its {state.slots} slots",
+        f"an env's length is negative, or beyond its count or its {state.slots} slots",
     )
     require(state.counters[DRAWS:] >= 0, "a counter is negative")
     require(state.counters[OVERFLOWS] == 0, "its counters record rows that were lost")
@@ -103,14 +103,14 @@ def check_rows(snapshot: Snapshot, state: State) -> None:
         env = every if isinstance(block, slice) else block % envs
         keys, counts = state.keys[block].view(-1, len(env)), state.counts[env]
         own = (keys.amin(0) >= 0) & (keys.amax(0) < counts * envs) & (keys.fmod(envs) == env)
-        require(own, "a key is not of its lane")
+        require(own, "a key is not of its env")
         if state.ring:
             placed = keys.fmod(state.capacity) == _positions(state, block).view_as(keys)
             recent = keys.amin(0) >= (counts - state.lengths[env]) * envs
             require(placed & recent, "a key is out of place in the ring")
         require((state.errors[block] & MAGNITUDE).max() < INFINITY, "an error is NaN or infinite")
         least, most = state.masses[block].aminmax()
-        require((least >= TINY) & (most <= HUGE), "a mass is not positive and finite")
+        require((least >= TINY) & (most <= HUGE), "a priority is not positive and finite")
 
 
 def check_keys(snapshot: Snapshot, state: State, kernels: Backend) -> None:

@@ -98,7 +98,7 @@ def compact_named_(
         return named_keep[1]
     envs, slots, device, form, places = checked({name: scores, **arrays})
     kernels = load_backend(backend, device)
-    keep = checks.integer(*named_keep, 0, slots, ", the slots in a lane")
+    keep = checks.integer(*named_keep, 0, slots, ", the slots of each env")
     if workspace is None:
         workspace = Workspace.for_one_call()
     elif not isinstance(workspace, Workspace):
@@ -157,7 +157,7 @@ def _lengths(
         raise ValueError(f"lengths has shape {list(given.shape)}. Pass one for each env: [{envs}].")
     if given.is_cpu and envs:
         for extreme in (given.numpy().min(), given.numpy().max()):
-            checks.integer("an entry of lengths", extreme, 0, slots, ", the slots in a lane")
+            checks.integer("an entry of lengths", extreme, 0, slots, ", the slots of each env")
     if given.dtype == torch.int64 and given.device == device and given.stride() == (1,):
         return given
     staged = workspace.take("lengths", envs, torch.int64, device)[:envs]

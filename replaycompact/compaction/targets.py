@@ -114,7 +114,7 @@ def _check(arrays: Mapping[str, Array]) -> Targets:
     name, scores = next(iter(arrays.items()))
     form = score_format(name, scores)
     (envs, slots), device = scores.shape[:2], device_of(scores)
-    checks.integer(f"{name}.shape[1]", slots, 0, 2**31 - 1, ", or split the lane")
+    checks.integer(f"{name}.shape[1]", slots, 0, 2**31 - 1, ", or split the rows")
     spans: dict[str, Span] = {}
     firsts: dict[tuple[Any, ...], int] = {}
     for number, (label, array) in enumerate(arrays.items()):

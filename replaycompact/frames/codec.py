@@ -196,7 +196,7 @@ class FrameCodec:
         if 0 < rows < _POOR_FILL * state.slots and not self._warned_of_overlap:
             self._warned_of_overlap = True
             warnings.warn(
-                f"A lane's {frames:,} frames are taken by only {rows:,} rows of its "
+                f"An env's {frames:,} frames are taken by only {rows:,} rows of its "
                 f"{state.slots:,}, so rows are being evicted early. Observations overlap less "
                 f"than {self.frames} expects: check stack, dim and keys, add each env's steps in "
                 "order, or raise frames_per_row.",

@@ -79,7 +79,9 @@ def restore_pool(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None
     free_all_but(pool, used)
     # Unused cells that no sweep had freed stay so, or a resumed run would sweep at other steps.
     room = snapshot.fill("frames.room", torch.empty_like(pool.room))
-    snapshot.require((room >= 0) & (room <= pool.room), "a lane has more free cells than there are")
+    snapshot.require(
+        (room >= 0) & (room <= pool.room), "an env has room for more frames than its pool holds"
+    )
     pool.room.copy_(room)
 
 
@@ -92,7 +94,7 @@ def _check_cells(snapshot: Snapshot, pool: Pool, users: Users) -> None:
         """`cells` is `[..., envs, some]`."""
         lowest = env[:, None] * pool.cells + 1
         own = (cells == 0) | ((cells >= lowest) & (cells < lowest + pool.cells))
-        snapshot.require(own, "a frame's cell is not of its lane")
+        snapshot.require(own, "a row refers to another env's frame")
 
     for cells in pinned:
         require_own(cells.reshape(pool.envs, -1), every)

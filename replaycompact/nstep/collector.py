@@ -124,4 +124,4 @@ class NStepCollector:
     def loaded(self, snapshot: Snapshot) -> None:
         for name, values in (("head", self.pending.heads), ("count", self.pending.counts)):
             within = (values >= 0) & (values < self.pending.n)
-            snapshot.require(within, f"a lane's {name} of pending steps is not below n_step")
+            snapshot.require(within, f"an env's {name} of pending steps is not below n_step")

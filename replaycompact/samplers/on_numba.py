@@ -27,7 +27,7 @@ from ..kernels.on_numba.machine import (
 from ..kernels.on_numba.sample import random_word
 from ..kernels.on_numba.threads import Parallel, parallel
 from ..kernels.on_numba.translate import helper, subroutine
-from ..kernels.on_numba.update import _build_index, _find, _is_unbuilt
+from ..kernels.on_numba.update import build_index, find_block, is_unbuilt
 from ..kernels.state import DRAWS, SEED, Columns
 from ..store import RowStore
 from .forms import Arrays
@@ -123,15 +123,15 @@ def _copy(s: Store, table: int, positions: Pointer, first: int, count: int) -> N
 
 @BUNDLE.kernel
 def _build_index_if_needed(h: int) -> None:
-    if _is_unbuilt(unpack(h)):
-        _build_index(h)
+    if is_unbuilt(unpack(h)):
+        build_index(h)
 
 
 @helper
 def _locate(s: Store, keys: int, start: int, count: int, positions: Pointer) -> None:
     """The positions of the drawn keys from number `start` on, which the draw has mostly noted."""
     if start + count > s.noted:
-        _find(s, keys + 8 * start, count, address_in_kernel(positions))
+        find_block(s, keys + 8 * start, count, address_in_kernel(positions))
     else:
         for i in range(count):
             positions[i] = s.drawn[start + i]
@@ -141,7 +141,7 @@ def _locate(s: Store, keys: int, start: int, count: int, positions: Pointer) -> 
 def _position_of(h: int, key: int) -> int:
     keys, positions = on_stack(1, np.int64), on_stack(1, np.int64)
     keys[0] = key
-    _find(unpack(h), address_in_kernel(keys), 1, address_in_kernel(positions))
+    find_block(unpack(h), address_in_kernel(keys), 1, address_in_kernel(positions))
     return positions[0]
 
 
@@ -237,8 +237,8 @@ def _random_words(h: int, first: int, count: int, out: int) -> None:
 @BUNDLE.kernel
 def _index_new(h: int, index: int) -> None:
     s, arrays = unpack(h), words(index, 5)
-    if _is_unbuilt(s):
-        _build_index(h)
+    if is_unbuilt(s):
+        build_index(h)
     entries, firsts = at(arrays[0], np.int32), at(arrays[1], np.int64)
     lasts, indexed = at(arrays[2], np.int64), at(arrays[3], np.int64)
     numbers = at(arrays[4], np.int64)

@@ -39,7 +39,7 @@ class Slices(StretchSampler):
         self._across_episodes, self._pad = bool(across_episodes), bool(pad)
         self._fields = serving.chosen(transitions.UNKNOWN, fields)
         super().__init__(buffer, self._length)
-        why = ", which is what one env's lane holds"
+        why = ", which is what each env holds"
         checks.integer("length", length, 1, buffer.capacity // buffer.num_envs, why)
 
     @property

@@ -163,7 +163,7 @@ class WindowCollector:
         w = self._windows
         inside = (w.sides >> 1 == 0) & (w.fills >= 0) & (w.fills <= w.length) & (w.starts >= 0)
         aligned = w.starts % (w.length - w.overlap) == 0
-        snapshot.require(inside & aligned, "a lane's cursor lies outside its window")
+        snapshot.require(inside & aligned, "an env's cursor lies outside its window")
         self._warned = bool(w.breaks.any())
 
 

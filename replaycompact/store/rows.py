@@ -447,7 +447,7 @@ class RowStore:
             if self.state.ring:
                 steps = checks.integer("steps", steps, 0)
             else:
-                why = ", which is what a lane holds"
+                why = ", which is what each env holds"
                 most = math.inf if self.keeps_all else max(room, 0)
                 steps = checks.integer("steps", steps, 0, most, why)
                 self.refuse_capture("reserve may compact", "Call it")
@@ -562,7 +562,7 @@ class RowStore:
             self.state.counters[OVERFLOWS].zero_()
             self.fill.forget()
             raise RuntimeError(
-                f"{lost} rows were not stored, because their lanes were full. "
+                f"{lost} rows were not stored, because their envs had no room. "
                 "A CUDA graph added more steps than buffer.reserve(steps) had made room for."
             )
         if counters[NONFINITE] and not self._warned_of_nan:

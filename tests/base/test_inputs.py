@@ -6,6 +6,7 @@ import enum
 import io
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -255,3 +256,9 @@ def test_a_state_whose_columns_are_named_by_an_enums_repr_loads():
     )
     (twin := rc.ReplayBuffer(8, num_envs=4)).load_state_dict(state)
     assert twin.contents().obs[Name.CAMERA].tolist() == [1] * 4
+
+
+def test_a_saved_namedtuple_loads_without_its_class():
+    buffer = rc.ReplayBuffer.load(Path(__file__).parents[1] / "checkpoint/version3_namedtuple.zip")
+    seen = buffer.contents().obs
+    assert (seen.view.tolist(), seen.legal.tolist()) == ([[1, 2]], [True])

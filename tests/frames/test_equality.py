@@ -10,7 +10,7 @@ import torch
 import replaycompact as rc
 from tests.frames.streams import Stream, assert_among, assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lane's .* frames are taken")
+pytestmark = pytest.mark.filterwarnings("ignore:An env's .* frames are taken")
 
 
 class ByPixel(rc.Retention):

@@ -10,7 +10,7 @@ import replaycompact as rc
 from tests.conftest import BACKENDS
 from tests.frames.streams import Stream, assert_among
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lane's .* frames are taken")
+pytestmark = pytest.mark.filterwarnings("ignore:An env's .* frames are taken")
 
 ROOT = Path(rc.__file__).parent
 WATCHED = (str(ROOT / "frames"), *map(str, ROOT.glob("kernels/*/frames.py")))

@@ -134,7 +134,7 @@ def test_a_full_pool_evicts_the_lowest_ranked_rows_of_that_lane_only(fast_backen
     assert stats["frame_fill"] == (2 * len(kept) + 24) / 88
 
 
-@pytest.mark.filterwarnings("ignore:A lane's .* frames are taken")
+@pytest.mark.filterwarnings("ignore:An env's .* frames are taken")
 @pytest.mark.parametrize("policy", [rc.KeepTop(), rc.KeepNewest()], ids=repr)
 @pytest.mark.parametrize(("slots", "n_step"), [(1, 1), (1, 4), (2, 3), (3, 1)])
 def test_tiny_lanes_take_stacks_that_share_nothing(policy, slots, n_step):
@@ -160,7 +160,7 @@ def test_add_waits_for_the_pools_room_once_after_a_compaction(backend, monkeypat
     assert (buffer.stats()["compactions"], len(waits)) == (2, 3)
 
 
-@pytest.mark.filterwarnings("ignore:A lane's .* frames are taken")
+@pytest.mark.filterwarnings("ignore:An env's .* frames are taken")
 @pytest.mark.parametrize("policy", [rc.KeepTop(), rc.KeepNewest()], ids=repr)
 def test_a_late_reading_of_the_room_never_overstates_it_or_moves_an_eviction(policy):
     options = {"num_envs": 2, "frames": rc.SharedFrames(2), "retention": policy, "seed": 0}

@@ -81,12 +81,12 @@ def test_shared_and_unshared_states_do_not_mix():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s, a: a["rows"][0, :4].fill_(255), "cell is not of its lane"),
-        (lambda s, a: a["frames.latest"][0].fill_(10**9), "cell is not of its lane"),
-        (lambda s, a: a["frames.latest"][1].fill_(1), "cell is not of its lane"),
-        (lambda s, a: a["pending.column0"].fill_(127), "cell is not of its lane"),
-        (lambda s, a: a["frames.room"].add_(1), "more free cells"),
-        (lambda s, a: a["frames.room"].fill_(-1), "more free cells"),
+        (lambda s, a: a["rows"][0, :4].fill_(255), "another env's frame"),
+        (lambda s, a: a["frames.latest"][0].fill_(10**9), "another env's frame"),
+        (lambda s, a: a["frames.latest"][1].fill_(1), "another env's frame"),
+        (lambda s, a: a["pending.column0"].fill_(127), "another env's frame"),
+        (lambda s, a: a["frames.room"].add_(1), "room for more frames"),
+        (lambda s, a: a["frames.room"].fill_(-1), "room for more frames"),
         (lambda s, a: a.update(frames=a["frames"][1:]), "the array 'frames' is"),
         (lambda s, a: s["frames"]["options"].update(stack=2), "does not match"),
         (lambda s, a: s["frames"]["options"].update(dim=5), "along dim=5"),

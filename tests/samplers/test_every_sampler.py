@@ -13,7 +13,7 @@ from replaycompact import precompile
 from tests.interrupting import interrupted
 from tests.samplers.model import World, policies
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lane's")
+pytestmark = pytest.mark.filterwarnings("ignore:An env's")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

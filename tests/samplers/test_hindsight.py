@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 import replaycompact as rc
 from tests.samplers.model import GAMMA, World, life, observation, policies, reward_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lane's")
+pytestmark = pytest.mark.filterwarnings("ignore:An env's")
 
 
 def distance(achieved, desired, rows):

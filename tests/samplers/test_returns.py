@@ -4,7 +4,7 @@ import torch
 import replaycompact as rc
 from tests.samplers.model import GAMMA, World, life, policies, reward_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lane's")
+pytestmark = pytest.mark.filterwarnings("ignore:An env's")
 
 
 @pytest.mark.parametrize("policy", policies())

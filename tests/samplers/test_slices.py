@@ -7,7 +7,7 @@ from scipy.stats import chisquare
 import replaycompact as rc
 from tests.samplers.model import World, life, observation, policies, reward_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:A lane's")
+pytestmark = pytest.mark.filterwarnings("ignore:An env's")
 KINDS = [{}, {"across_episodes": True}, {"pad": True}, {"across_episodes": True, "pad": True}]
 
 

@@ -253,6 +253,7 @@ def soak(policy, operations):
             batch = buffer.sample(4)
             names = batch.obs.tolist()
             assert batch.next_obs.tolist() == [-name for name in names]
+            rows = rows | {row.name: row.drawn_by for row in model.rows() if row.poisoned}
             masses = [(float(rows[name]) + 0.01) ** 0.7 for name in names]
             for weight, mass in zip(batch.weight.tolist(), masses, strict=True):
                 assert math.isclose(weight, (min(masses) / mass) ** 0.6, rel_tol=1e-4)

@@ -274,7 +274,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         ) != self.n_envs:
             raise ValueError(
                 f"This step has {envs} envs, but the buffer was made for n_envs="
-                f"{self.n_envs}, each with a lane of its own. Give the agent that many envs, or a "
+                f"{self.n_envs}. Give the agent that many envs, or a "
                 "new buffer."
             )
         timeouts = None

@@ -68,12 +68,12 @@ def _as_drawn(s: Store, wanted: int, first: int, last: int, out: int) -> bool:
 
 
 @helper
-def _is_unbuilt(s: Store) -> bool:
+def is_unbuilt(s: Store) -> bool:
     return not s.ring and at(s.table, np.int32)[0] == UNBUILT
 
 
 @subroutine
-def _build_index(h: int) -> None:
+def build_index(h: int) -> None:
     s = unpack(h)
     keys, buckets = at(s.keys, np.int64), on_stack(_BLOCK, np.int64)
     heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
@@ -93,12 +93,12 @@ def _build_index(h: int) -> None:
 def _prepare(h: int, keys: int, size: int, positions: int) -> None:
     """Build the table now if these keys need it, since the threads that share them cannot."""
     s = unpack(h)
-    if _is_unbuilt(s) and not _as_drawn(s, keys, 0, size, positions):
-        _build_index(h)
+    if is_unbuilt(s) and not _as_drawn(s, keys, 0, size, positions):
+        build_index(h)
 
 
 @helper
-def _find(s: Store, wanted: int, size: int, out: int) -> None:
+def find_block(s: Store, wanted: int, size: int, out: int) -> None:
     keys, stored, positions = at(wanted, np.int64), at(s.keys, np.int64), at(out, np.int64)
     heads, links = at(s.table, np.int32), at(s.table + 4 * s.capacity, np.int32)
     # Three passes, each fetching what the next will read. Between the first two, a row that
@@ -141,9 +141,9 @@ def _look_up(first: int, last: int, job: int) -> None:
     for start in range(first, last, _BLOCK):
         stop = min(start + _BLOCK, last)
         if not _as_drawn(s, keys, start, stop, positions):
-            if _is_unbuilt(s):
-                _build_index(h)
-            _find(s, keys + 8 * start, stop - start, positions + 8 * start)
+            if is_unbuilt(s):
+                build_index(h)
+            find_block(s, keys + 8 * start, stop - start, positions + 8 * start)
     if errors:
         params = params_of(s)
         for i in range(first, last):

@@ -85,7 +85,7 @@ def _update(
     found = position >= 0
     lands = finite & found
     # If the key is repeated with a finite error, the tree's refresh puts that over this.
-    tl.atomic_xchg(s.errors + position, POISONED, found & ~finite, sem="relaxed")
+    tl.store(s.errors + position, POISONED, found & ~finite)
     # As unsigned bits, a negated mass is above any old one, and larger masses are higher still.
     # Mass rises with error, so a repeated key is left with its largest of both.
     negated = (-mass).to(tl.uint32, bitcast=True)

@@ -288,7 +288,7 @@ def test_updates_keep_the_stores_rules(make):
     with pytest.warns(RuntimeWarning, match="NaN or inf"):
         buffer.update_priorities([b, d, -7, 2**62], [4.0, np.nan, 1.0, 1.0])
     put(buffer, [4], np.inf)
-    assert buffer.priorities([a, b, c, d]).tolist() == [5, 4, 3, 2]
+    assert buffer.priorities([a, b, c, d]).tolist() == [5, 4, 3, 0]
     assert buffer.priorities([-7, 2**62]).isnan().all()
     buffer.flush()
     stats = buffer.stats()
