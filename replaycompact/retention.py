@@ -70,11 +70,12 @@ class Retention(ABC):
         run: Keep or evict this many consecutive rows together, or each `"episode"`. A run ranks
             by its best measured row, or by its best row if none is measured.
 
-    They default to the class attributes of the same names.
+    `fraction` and `recent` default to the class attributes of the same names.
     """
 
     fraction, recent = 0.75, 0.25
     run: Run = None
+    run_passed = False
 
     def __init__(
         self, fraction: float | None = None, recent: float | None = None, *, run: Run = None
@@ -84,7 +85,7 @@ class Retention(ABC):
             self.recent if recent is None else recent,
         )
         if run is not None:
-            self.run = _checked_run(run)
+            self.run, self.run_passed = _checked_run(run), True
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A new setting takes effect at the next compaction, so a bad one is refused now."""
@@ -92,6 +93,10 @@ class Retention(ABC):
             value, _ = _checked_shares(value, 0)
         elif name == "recent":
             value = checks.real(name, value, 0, 1)
+        elif name == "run" and value is not None and _takes_run(self):
+            value = _checked_run(value)
+        elif name == "half_life" and value is not None and _takes_half_life(self):
+            value = _checked_half_life(value)
         super().__setattr__(name, value)
 
     @abstractmethod
@@ -179,19 +184,33 @@ def is_ring(retention: Retention) -> bool:
     return type(retention).score is KeepNewest.score
 
 
+def run_of(retention: Retention) -> Run:
+    return retention.run if _takes_run(retention) else None
+
+
 def half_life_of(retention: object) -> float | None:
+    return getattr(retention, "half_life", None) if _takes_half_life(retention) else None
+
+
+# A subclass with a score of its own may have attributes by these names for its own purposes, so
+# they count only if they were passed to `__init__`.
+
+
+def _takes_run(retention: Retention) -> bool:
+    return retention.run_passed or type(retention).score in (KeepTop.score, KeepRandom.score)
+
+
+def _takes_half_life(retention: object) -> bool:
     if not isinstance(retention, _Fading):
-        return None
-    # A subclass with a score of its own may have long had a `half_life` that it applies itself.
-    plain = type(retention).score in (KeepTop.score, KeepRandom.score)
-    return retention.half_life if plain or retention.half_life_passed else None
+        return False
+    return retention.half_life_passed or type(retention).score in (KeepTop.score, KeepRandom.score)
 
 
 def options_of(retention: Retention) -> dict[str, Any]:
     """Its settings by argument name, without those that are None."""
     options: dict[str, Any] = {name: getattr(retention, name) for name in ("fraction", "recent")}
     options |= {
-        "run": retention.run and _checked_run(retention.run),
+        "run": run_of(retention),
         "half_life": half_life_of(retention),
     }
     return {name: value for name, value in options.items() if value is not None}
@@ -206,8 +225,8 @@ def check_retention(retention: object) -> Retention:
         )
     if not {"fraction", "recent"} <= set(vars(retention)):  # or `__setattr__` has checked them
         _checked_shares(retention.fraction, retention.recent)
-    if retention.run is not None:
-        _checked_run(retention.run)
+    if (run := run_of(retention)) is not None:
+        _checked_run(run)
     if (half_life := half_life_of(retention)) is not None:
         _checked_half_life(half_life)
     for kind in (KeepNewest, KeepAll):

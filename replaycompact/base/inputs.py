@@ -13,22 +13,27 @@ from torch import Tensor
 from .devices import moved
 
 
-def is_memory(tensor: Tensor, as_bytes: bool = False) -> bool:
+def is_memory(tensor: Tensor, *, as_bytes: bool = False, real: bool = False) -> bool:
     """Whether a kernel may read or write the values at `data_ptr()`. All tensors pass this gate.
 
     Many have no such memory: sparse and quantized ones, autograd's zero gradients, and wrappers
     such as DTensor, MaskedTensor or those inside `vmap`. A negated or conjugated view has other
-    values than its memory, which does not matter if it is only moved about `as_bytes`.
+    values than its memory.
+
+    Args:
+        as_bytes: It is only moved about, so such a view will do.
+        real: The caller checks that its dtype is neither complex nor quantized, which saves time.
     """
     try:
-        # Without storage, `data_ptr()` is just the offset from address 0.
-        return (
-            (tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel())
-            and (as_bytes or not (tensor.is_neg() or tensor.is_conj()))
-            and not (tensor.is_quantized or tensor.is_nested)
-        )
+        address = tensor.data_ptr()
     except RuntimeError:
         return False
+    # Without storage, that is just the offset from address 0. Most real ones are above a terabyte.
+    if address < 2**40 and address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        return False
+    if tensor.is_nested or (tensor.is_neg() and not as_bytes):
+        return False
+    return real or not (tensor.is_quantized or (tensor.is_conj() and not as_bytes))
 
 
 def not_memory(name: str, tensor: Tensor) -> TypeError:
@@ -238,8 +243,8 @@ def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Te
     """Flat keys, their errors, and their number. Tensors that need no change pass quickly."""
     if (
         type(keys) is type(errors) is Tensor
-        and is_memory(keys)
-        and is_memory(errors)
+        and is_memory(keys, real=True)
+        and is_memory(errors, real=True)
         and keys.dtype is torch.int64
         and errors.dtype is torch.float32
         and len(shape := keys.shape) == 1

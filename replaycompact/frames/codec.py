@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..kernels import load_feature
 from ..kernels.state import Columns, State, Write
+from ..retention import run_of
 from ..store import RowStore
 from ..store.keep_all import FullError
 from ..store.layout import Layout
@@ -251,7 +252,7 @@ class FrameCodec:
     def stats(self, store: RowStore) -> dict[str, float]:
         used = int(in_use(self.pool, self.users(store)).sum()) if store.layout else 0
         capacity = store.envs * self._cells_per_lane(store.state.slots)
-        asked = store.retention.run
+        asked = run_of(store.retention)
         run = max(self.run_length(store), asked if isinstance(asked, int) else 1)
         return {
             "frames": used,

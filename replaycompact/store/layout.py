@@ -150,7 +150,7 @@ class StepChecker:
             if spec is not None and not columns:
                 self._defaults[name] = []
             dtype = columns[0].dtype if spec is None else None
-            if dtype is None or dtype != columns[0].stored:
+            if dtype is None or dtype != columns[0].stored or dtype.is_complex:
                 self._forms.append((name, None, None))
             else:
                 self._forms.append((name, dtype, torch.Size((envs, *columns[0].shape))))
@@ -165,7 +165,7 @@ class StepChecker:
             if (
                 type(value) is Tensor
                 and value.dtype is dtype
-                and is_memory(value)
+                and is_memory(value, real=True)
                 and value.shape == shape
                 and value.device == device
                 and value.is_contiguous()

@@ -34,7 +34,7 @@ from ..kernels.state import (
     Write,
 )
 from ..priority import Priority, check_priority
-from ..retention import KeepAll, Retention, check_retention, is_ring
+from ..retention import KeepAll, Retention, check_retention, is_ring, run_of
 from . import evict, keep_all, memory, resize, runs, scores
 from .fill import Fill
 from .layout import Layout
@@ -155,7 +155,7 @@ class RowStore:
     def define(self, layout: Layout) -> None:
         """Allocate zeroed rows of this layout. Keys and priorities are left as they are."""
         state, old = self.state, self.layout
-        if self.retention.run == "episode":
+        if run_of(self.retention) == "episode":
             runs.end_flags(layout)
         self.warm_up(layout)
         if self.codec:

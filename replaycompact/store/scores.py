@@ -14,7 +14,7 @@ from ..kernels.fading import Faded, Ranking
 from ..kernels.on_torch.compact import ordered
 from ..kernels.spans import Scores, Span
 from ..kernels.state import BY_ERROR, BY_RANDOM, State
-from ..retention import KeepRandom, KeepTop, Retention, Rows, half_life_of
+from ..retention import KeepRandom, KeepTop, Retention, Rows, half_life_of, run_of
 from . import evict, runs
 from .layout import Layout
 
@@ -32,7 +32,7 @@ def ranking(
             since they share nothing with each other.
         held: Whether the rows come from a collector.
     """
-    by, run = _of_rows(state, layout, policy), policy.run
+    by, run = _of_rows(state, layout, policy), run_of(policy)
     length = least_run if run in (None, "episode") else max(int(run), least_run)
     if run != "episode" and length == 1:
         return by

@@ -160,3 +160,24 @@ def test_torchrls_episodes_are_found_by_their_flags():
         buffer.extend(rows)
     buffer.extend(rows.set(("next", "done"), (step % 3 == 2)[:, None]))
     assert sorted(buffer[:]["step"].tolist()) == [3, 4, 5, 8]
+
+
+@pytest.mark.parametrize("own", ["exp-3", 0, 4])
+def test_a_policys_own_attribute_named_run_is_left_alone(own):
+    class Logged(rc.Retention):
+        def __init__(self):
+            super().__init__(0.5, 0)
+            self.run = own
+
+        def score(self, rows):
+            return rows.error
+
+    buffer = rc.ReplayBuffer(8, retention=Logged())
+    add(buffer, np.arange(9)[None], "extend", td_error=[[5, 1] * 4 + [1]])
+    assert buffer.contents().obs.tolist() == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(("name", "value"), [("run", 0), ("run", "episodes"), ("half_life", 0)])
+def test_a_bad_option_cannot_be_assigned(name, value):
+    with pytest.raises(ValueError, match=f"{name} is"):
+        setattr(rc.KeepTop(), name, value)

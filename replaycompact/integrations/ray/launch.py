@@ -10,6 +10,7 @@ import ray
 
 from ...base import checks, devices
 from ...core import transitions
+from ...retention import run_of
 from ...store import RowStore
 from .ledger import ERA, Ledger, Tally, claim_era, eras
 from .links import Links
@@ -30,7 +31,7 @@ def checked(settings: Settings) -> Settings:
             f"retention is {settings.retention}, but a shard takes its rows after add has "
             "returned, so a full one would lose them. Pass another policy, or use a ReplayBuffer."
         )
-    if settings.retention.run not in (None, 1):
+    if run_of(settings.retention) not in (None, 1):
         raise ValueError(
             f"retention is {settings.retention}, but an env's consecutive rows are spread over "
             "the shards, so no run could be kept together. Leave run out."

@@ -17,7 +17,7 @@ from ...base import checks, devices
 from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import from_dict, to_dict
 from ...priority import Priority, Proportional
-from ...retention import Retention, default_retention
+from ...retention import Retention, default_retention, run_of
 from ...store import RowStore
 from ...store.stats import stats
 from . import composition, saving
@@ -249,7 +249,7 @@ def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
     """Store rows that have that many leading axes, and return their indices in that shape."""
     buffer, table = composition.check_buffers(storage), storage.table
     data = _stacked(data) if axes and isinstance(data, list) else data
-    ordered = storage.slice_len is not None or (table.store.retention.run or 1) != 1
+    ordered = storage.slice_len is not None or (run_of(table.store.retention) or 1) != 1
     by_env = table.by_env or (ordered and storage.ndim == 2 and not table.written)
     if is_tensor_collection(data):
         if by_env and data.ndim < axes:
@@ -264,7 +264,7 @@ def append(storage: CompactingStorage, data: Any, axes: int) -> Tensor:
     lead = _batch_shape(columns, axes)
     if not (count := lead.numel()):
         return torch.empty(lead, dtype=torch.int64, device=storage.device)
-    if storage.slice_len is not None or table.store.retention.run == "episode":
+    if storage.slice_len is not None or run_of(table.store.retention) == "episode":
         storage.trajectories.check_entries(columns)
     if storage.slice_len is not None and (further := nodes[ROOT].shape):
         raise ValueError(

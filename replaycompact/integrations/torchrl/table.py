@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...base.devices import moved
 from ...base.inputs import as_tensor
+from ...retention import run_of
 from ...store import RowStore, Write
 from ...store.layout import Field, Layout
 from .structure import Node, Structure
@@ -68,7 +69,7 @@ class Table:
         """Store `[1, count, ...]` columns, by time and then env, and return their indices."""
         store, layout, merged = self.store, self.store.layout, None
         by_episode, has_ends = (
-            store.retention.run == "episode",
+            run_of(store.retention) == "episode",
             layout and END_FIELDS[0] in layout.fields,
         )
         if by_episode or has_ends:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...retention import KeepAll, is_ring
+from ...retention import KeepAll, is_ring, run_of
 from ...store import RowStore
 from .structure import column_name
 
@@ -80,7 +80,7 @@ class Trajectories(NamedTuple):
 
 def check_runs(store: RowStore, length: int, owner: str = "retention") -> None:
     """Refuse a policy that does not keep `length` consecutive rows together."""
-    policy, run = store.retention, store.retention.run or 1
+    policy, run = store.retention, run_of(store.retention) or 1
     if not (is_ring(policy) or isinstance(policy, KeepAll) or run == "episode" or run >= length):
         raise ValueError(
             f"{owner} is {policy}, which would evict rows from within slices of slice_len="
