@@ -2,6 +2,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -201,6 +202,64 @@ def test_time_limits_without_a_flag_are_found_from_the_observations(small_pieces
     data["observations"][:, 0, 1] = data["next_observations"][:, 0, 1] = 0.1
     data["next_observations"] = data["next_observations"].astype(np.float64) * (1 + 1e-12)
     assert from_dataset(without(data, "timeouts")).contents().truncated.sum() == 4
+
+
+@pytest.mark.parametrize("name", ["done", "dones"])
+@pytest.mark.parametrize("dropped", [(), ("next_observations",)])
+@pytest.mark.parametrize("timeouts", [False, True])
+def test_dones_give_the_ends_that_no_other_flag_does(name, dropped, timeouts):
+    data = without(episodes([3, 4, 2, 3], ["timeout", "terminal", "timeout", "open"]), *dropped)
+    given = without(data, "timeouts") | {name: data["terminals"] | data["timeouts"]}
+    if timeouts:
+        given["timeouts"] = np.zeros(12)
+    assert_same(from_dataset(given), from_dataset(data))
+    assert_refused(online(), given | {name: np.zeros(11)}, f"{name} has 11 steps")
+
+
+@pytest.mark.parametrize(
+    ("flag", "name"),
+    [("timeouts", name) for name in ("truncation", "Timeout", "TimeLimit.truncated", "is_last")]
+    + [("terminals", name) for name in ("terminal", "termination", "is_terminal")],
+)
+def test_a_name_that_looks_like_a_missing_flag_is_refused(flag, name):
+    data = some()
+    assert_refused(online(), without(data, flag) | {name: data[flag]}, f"'{name}' seems to mark")
+    assert_same(from_dataset(data | {name: data[flag]}), from_dataset(data))
+    assert len(from_dataset(without(data, flag) | {"terminal_observation": data["observations"]}))
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+@pytest.mark.parametrize("name", ["observations", "actions", "rewards", "terminals"])
+def test_hidden_entries_are_refused(name, envs, small_pieces):
+    data = without(some(), "next_observations")
+    masked = data | {name: np.ma.array(data[name], mask=False)}
+    assert_same(from_dataset(masked, num_envs=envs), from_dataset(data, num_envs=envs))
+    masked[name][40] = np.ma.masked
+    assert_refused(online(), masked, f"{name} is a masked array")
+    with pytest.raises(ValueError, match=f"{name} is a masked array"):
+        from_dataset(masked, num_envs=envs)
+
+
+def test_an_episodes_reward_that_overflows_is_refused():
+    data = episodes([3], ["terminal"])
+    episode = SimpleNamespace(id=7, observations=np.zeros((4, 2, 2)), actions=data["actions"])
+    episode.terminations, episode.truncations = data["terminals"], data["timeouts"]
+    episode.rewards = np.array([0, 1e300, 0])
+    dataset = SimpleNamespace(iterate_episodes=lambda *_: [episode], episode_indices=[7])
+    assert_refused(online(), dataset, "episode 7, reward holds 1e.300, which overflows")
+
+
+def test_a_warning_comes_when_most_steps_look_like_resets():
+    data = episodes([20, 20], ["timeout", "terminal"])
+    noisy = data | {"next_observations": data["next_observations"] + 1e-4}
+    for load in (from_dataset, online().add_dataset):
+        with pytest.warns(RuntimeWarning, match="39 of the dataset's 39.*'timeouts'") as caught:
+            load(without(noisy, "timeouts"))
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for quiet in (noisy, without(data, "timeouts")):
+            assert from_dataset(quiet).contents().truncated.sum() == 1
 
 
 def online(**options):

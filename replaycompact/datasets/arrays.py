@@ -21,7 +21,10 @@ _GAP_BYTES = 1 << 16
 
 def checked(name: str, value: Any) -> Any:
     """`value` as something with `shape`, `dtype` and slices. Nothing is read from a file."""
-    array = value if hasattr(value, "shape") and hasattr(value, "dtype") else as_tensor(name, value)
+    sliceable = hasattr(value, "shape") and hasattr(value, "dtype")
+    # `as_tensor` refuses an array that hides entries behind a mask.
+    hides = isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+    array = value if sliceable and not hides else as_tensor(name, value)
     if getattr(array.dtype, "kind", "f") not in "biufc":
         raise TypeError(
             f"The dataset's {name} has dtype {array.dtype}. Pass an array of numbers, and give "

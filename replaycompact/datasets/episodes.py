@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.inputs import as_tensor
+from ..base.inputs import as_tensor, cast
 from . import arrays
 from .source import Indices, map_arrays
 
@@ -74,6 +74,13 @@ def _length(episode: Any, forms: dict[str, tuple[Any, ...]]) -> int:
     return steps
 
 
+def _rewards(episode: Any) -> Tensor:
+    try:
+        return cast("reward", as_tensor("rewards", episode.rewards), torch.float32)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the dataset's episode {episode.id}, {error}") from None
+
+
 def _transitions(episode: Any) -> dict[str, Any]:
     terminated, truncated = (
         arrays.flags(f"{name} in episode {episode.id}", getattr(episode, name))
@@ -84,7 +91,7 @@ def _transitions(episode: Any) -> dict[str, Any]:
     return {
         "obs": map_arrays(lambda _, array: array[:-1], "obs", obs),
         "action": map_arrays(as_tensor, "actions", episode.actions),
-        "reward": as_tensor("rewards", episode.rewards).float(),
+        "reward": _rewards(episode),
         "next_obs": map_arrays(lambda _, array: array[1:], "obs", obs),
         "terminated": terminated,
         "truncated": truncated,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -25,6 +27,17 @@ NAMES = {
     "truncated": ("truncated", "timeouts", "truncations"),
     "extras": ("extras",),
 }
+# These mark ends of either kind, so they are of use only beside `terminated`.
+_DONES = ("done", "dones")
+# Names that look like a flag's, once they are in lower case and have only their letters.
+_LOOKALIKES = {
+    "terminated": r"(is)?(term|terminal|terminate|terminated|termination)s?(flags?)?",
+    "truncated": r"(is|timelimit)?(trunc|truncate|truncated|truncation|timed?out|timelimit)s?"
+    r"(flags?)?",
+    "done": r"(is)?dones?(float|flags?)?|is(first|last)|episode(start|end)s?",
+}
+# With fewer steps than this, it may well be that most of them end an episode.
+_FEWEST_TO_WARN = 8
 
 
 class FlatSource:
@@ -33,6 +46,7 @@ class FlatSource:
     def __init__(self, mapping: Mapping[Any, Any], cleanup: ExitStack) -> None:
         keys = list(mapping.keys())
         self._names = names = _names_in(keys)
+        names |= {name: name for name in _DONES if name in keys}
         self._fields = fields = {
             field: map_arrays(arrays.checked, name, _entry(mapping, keys, name, cleanup))
             for field, name in names.items()
@@ -50,10 +64,16 @@ class FlatSource:
             arrays.flags(names[flag], fields.pop(flag)) if flag in names else np.zeros(steps, bool)
             for flag in ("terminated", "truncated")
         )
+        for name in _DONES:
+            if name in fields:
+                truncated |= arrays.flags(name, fields.pop(name)) & ~terminated
         if "next_obs" in names:
             self._require_alike()
             if "truncated" not in names:
-                truncated = self._resets(steps) & ~terminated
+                unmarked = ~(terminated | truncated)
+                resets = self._resets(steps) & unmarked
+                self._warn_if_most(int(resets.sum()), int(unmarked[:-1].sum()))
+                truncated |= resets
         truncated[-1:] |= ~terminated[-1:]
 
         self._steps: Indices | None = None  # of each transition, if some steps make none
@@ -94,6 +114,18 @@ class FlatSource:
                 f"its {self._names['obs']} has {before.get('', before)}. Pass them alike."
             )
 
+    def _warn_if_most(self, resets: int, steps: int) -> None:
+        if steps >= _FEWEST_TO_WARN and 2 * resets > steps:
+            warnings.warn(
+                f"In {resets:,} of the dataset's {steps:,} steps with no end flag, "
+                f"{self._names['next_obs']} differs from the following {self._names['obs']}. Each "
+                "is taken for a reset and truncated, so n-step returns and slices stop there. If "
+                "the steps are in order, pass the time limits as 'timeouts', all 0 if there are "
+                "none. If they are shuffled, pass 'timeouts' of all 1.",
+                RuntimeWarning,
+                stacklevel=6,  # the caller of `add_dataset` or `from_dataset`
+            )
+
     def _resets(self, steps: int) -> NDArray[np.bool_]:
         """Where the following step does not start from this one's next observation.
 
@@ -131,17 +163,33 @@ def _names_in(keys: list[Any]) -> dict[str, str]:
             raise ValueError(
                 f"The dataset has no {NAMES[field][1]}. {listed}. Pass them as {_either(field)}."
             )
-    if "terminated" not in names and (dones := sorted(present & {"done", "dones"})):
+    if "terminated" not in names and (dones := sorted(present.intersection(_DONES))):
         raise ValueError(
             f"The dataset's end flag is {dones[0]!r}, which may or may not include time limits. "
             f"Pass true ends as {_either('terminated')}, and time limits as {_either('truncated')}."
         )
+    _refuse_lookalikes(present, names)
     if "terminated" not in names and "truncated" not in names:
         raise ValueError(
             f"The dataset has no end flag, so its episodes would be joined. {listed}. Pass true "
             f"ends as {_either('terminated')}, and time limits as {_either('truncated')}."
         )
     return names
+
+
+def _refuse_lookalikes(present: set[str], names: dict[str, str]) -> None:
+    """Refuse an entry that seems to hold a missing flag, since its ends would be lost."""
+    missing = [flag for flag in ("terminated", "truncated") if flag not in names]
+    if "truncated" in missing and present.isdisjoint(_DONES):
+        missing.append("done")
+    for name in sorted(present):
+        letters = re.sub("[^a-z]", "", name.lower())
+        if any(re.fullmatch(_LOOKALIKES[flag], letters) for flag in missing):
+            raise ValueError(
+                f"The dataset's {name!r} seems to mark episodes, but is not read under that name. "
+                f"Pass true ends as {_either('terminated')}, and time limits as "
+                f"{_either('truncated')}. If it means something else, leave it out."
+            )
 
 
 def _either(field: str) -> str:
