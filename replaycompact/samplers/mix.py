@@ -19,7 +19,8 @@ from .base import StretchSampler, load_kernels
 from .stretches import kernels_for
 
 # A mixed key is its source's key, with the source's number from 1 in the bits above. A buffer's
-# keys count its steps, so they never reach those bits.
+# keys count its steps, so they never reach those bits. Those of a user's own sampler may, as when
+# it wraps a Mix, and then their high bits move up to make room for the number.
 _BUFFER_KEY_BITS = 48
 _ROW = 2**24  # shares of a batch are counted in integers, with this many to a row
 
@@ -45,6 +46,7 @@ class Mix:
         self.shares = [1] * len(sources) if shares is None else shares
         inner = [source.key_bits for source in sources if isinstance(source, Mix)]
         self._shift: int = max(inner, default=_BUFFER_KEY_BITS)
+        self._wide = tuple(map(_has_own_sampler, sources))
         if self.key_bits > 63:
             raise ValueError(
                 f"sources are too many, or nested too deeply: keys would need {self.key_bits} "
@@ -63,7 +65,7 @@ class Mix:
 
     @property
     def key_bits(self) -> int:
-        """How many of their low bits its keys may use."""
+        """How many low bits its keys use, unless a sampler of the user's own needs more."""
         return self._shift + len(self._sources).bit_length()
 
     @property
@@ -147,7 +149,18 @@ class Mix:
             source.update(own, **values)
 
     def _tagged(self, keys: Tensor, number: int) -> Tensor:
-        return keys | ((number + 1) << self._shift)  # -1 has every bit set already
+        tag, bits = (number + 1) << self._shift, self.key_bits
+        if not self._wide[number]:
+            return keys | tag  # -1 has every bit set already
+        high = keys >> self._shift
+        fits = (high >> (63 - bits)) == 0
+        if keys.is_cpu and (lost := ~fits & (keys != -1)).any():
+            raise ValueError(
+                f"sources[{number}] gave the key {int(keys[lost][0])}, which leaves no room for "
+                f"the source's number. Give it keys from 0 to 2**{63 - bits + self._shift} - 1, "
+                "or if it wraps a Mix, pass all the sources to one Mix."
+            )
+        return torch.where(fits, (high << bits) | tag | (keys & ((1 << self._shift) - 1)), -1)
 
     def _routed(self, keys: Any) -> list[tuple[int, Any, Tensor]]:
         """Each source that has ever had rows, with its own keys, and -1 in place of the rest."""
@@ -156,6 +169,13 @@ class Mix:
             raise TypeError(f"keys has dtype {keys.dtype}. Pass the int64 of batch.key.")
         keys = keys.long()
         tags, own = keys >> self._shift, keys & ((1 << self._shift) - 1)
+        if any(self._wide):
+            high = keys >> self.key_bits
+            bare = tags & ((1 << (self.key_bits - self._shift)) - 1)
+            own |= high << self._shift
+            for number, wide in enumerate(self._wide):
+                if wide:
+                    tags = torch.where(bare == number + 1, bare, tags)
         # Values are checked on the host only, since reading them from a GPU would wait for it.
         if keys.is_cpu and (foreign := (tags == 0) | (tags > len(self._sources))).any():
             raise ValueError(
@@ -208,6 +228,12 @@ def require_rows(source: Any) -> None:
     else:
         for buffer in buffers_of(source):
             intake_of(buffer).store.require_rows()
+
+
+def _has_own_sampler(source: Any) -> bool:
+    if isinstance(source, Mix):
+        return any(map(_has_own_sampler, source.sources))
+    return not buffers_of(source)
 
 
 def _was_written(source: Any) -> bool:

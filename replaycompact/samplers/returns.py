@@ -17,7 +17,8 @@ class Returns(StretchSampler):
     """Batches like those of `ReplayBuffer(n_step=, gamma=)`, from a buffer of single steps.
 
     The horizon stops where the row's stretch does, and `discount` says so. `n_step` and `gamma`
-    can be assigned at any time, and the buffer's own `gamma` plays no part.
+    can be assigned at any time, and the buffer's own `gamma` plays no part. Nor does a stored
+    `discount`, even one that `update` has changed.
     """
 
     _DERIVED = (*StretchSampler._DERIVED, "_powers")  # noqa: SLF001

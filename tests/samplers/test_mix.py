@@ -115,6 +115,45 @@ def test_a_sampler_of_your_own():
     assert own.buffer.priorities(own.buffer.contents().key).max() == 7
 
 
+class Wrapped:
+    def __init__(self, inner):
+        self.sample, self.update_priorities = inner.sample, inner.update_priorities
+        self.get, self.update = inner.get, inner.update
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda a, b, c, d: [Wrapped(rc.Mix([a, b])), c, d],
+        lambda a, b, c, d: [a, Wrapped(rc.Mix([b, Wrapped(rc.Mix([c, d]))]))],
+        lambda a, b, c, d: [rc.Mix([Wrapped(rc.Mix([a, b, c]))]), d],
+        lambda a, b, c, d: [rc.Mix([a]), b, Wrapped(rc.Mix([rc.Mix([c, d])]))],
+    ],
+)
+def test_keys_lead_through_a_sampler_that_wraps_a_mix(fast_backend, nest):
+    buffers = [source(i, make=fast_backend.buffer) for i in range(4)]
+    mix = rc.Mix(nest(*buffers))
+    batch = mix.sample(64)
+    keys = torch.cat([batch.key, batch.key.new_tensor([-1])])
+    again = mix.get(keys)
+    assert torch.equal(again.key, keys) and torch.equal(again.action[:-1], batch.action)
+    mix.update_priorities(keys, again.action)
+    for buffer in buffers:
+        rows = buffer.contents()
+        drawn = torch.isin(rows.action, batch.action)
+        assert drawn.any() and buffer.stats()["dropped_updates"] == 0
+        assert torch.equal(buffer.priorities(rows.key) == rows.action, drawn)
+
+
+def test_a_key_with_no_room_for_its_source_is_refused():
+    deep = source(0)
+    for _ in range(15):
+        deep = Wrapped(rc.Mix([deep]))
+    assert deep.get(deep.sample(4).key).valid.all()
+    with pytest.raises(ValueError, match=r"sources\[0\] gave the key.*one Mix"):
+        rc.Mix([deep]).sample(4)
+
+
 def test_sequence_buffers_mix():
     buffers = [rc.SequenceBuffer(8, length=2, overlap=0, seed=0) for _ in range(2)]
     for number, buffer in enumerate(buffers):
