@@ -12,8 +12,8 @@ from tests.store.model import Model, add, names
 
 
 class Lowest(rc.Retention):
-    def __init__(self, run):  # without Retention's own, as a user's may be
-        self.fraction, self.recent, self.run = 0.6, 0.1, run
+    def __init__(self, run):
+        super().__init__(0.6, 0.1, run=run)
 
     def score(self, rows):
         return -rows.error.double()
