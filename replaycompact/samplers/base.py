@@ -11,7 +11,7 @@ from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..core.buffer import intake_of
 from ..kernels import warm_up
-from ..retention import KeepAll, Retention, is_ring
+from ..retention import KeepAll, Retention, is_ring, run_of
 from ..store import RowStore
 from .forms import Form
 from .stretches import PACKAGE, SamplerKernels, kernels_for
@@ -30,7 +30,7 @@ class StretchSampler(ABC):
     def _attach(self) -> None:
         self._store: RowStore = intake_of(self._buffer).store
         self._kernels: SamplerKernels = kernels_for(self._store)
-        self._accepted: Retention | None = None
+        self._accepted: tuple[Retention | None, int | str | None] = None, None
         self._form: Form | None = None
         load_kernels(self._store)
 
@@ -61,7 +61,8 @@ class StretchSampler(ABC):
             )
         policy = buffer.retention
         whole = is_ring(policy) or isinstance(policy, KeepAll)
-        if not whole and policy.run != "episode" and (policy.run or 1) < run:
+        kept = run_of(policy) or 1
+        if not whole and not isinstance(kept, str) and kept < run:
             raise ValueError(
                 f"buffer has retention={policy}, but {name} needs at least {run} consecutive rows "
                 "to be kept together, or else a row's neighbours would survive because of their "
@@ -75,9 +76,10 @@ class StretchSampler(ABC):
         """Check a call. Hold the lock, since `load_state_dict` can change the buffer's settings."""
         store, form = self._store, self._form
         lead = checks.integer("batch_size", batch_size, 1, 2**30), *steps
-        if store.retention is not self._accepted or self._buffer.n_step != 1:
+        policy, kept = self._accepted
+        if store.retention is not policy or run_of(policy) != kept or self._buffer.n_step != 1:
             self._require_runs(run)
-            self._accepted = store.retention
+            self._accepted = store.retention, run_of(store.retention)
         layout = store.require_rows().served
         if form is None or form.layout is not layout or form.lead != lead:
             names = layout.fields if names is None else names

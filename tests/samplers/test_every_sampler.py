@@ -218,3 +218,14 @@ def test_rows_that_a_cuda_graph_adds_are_followed(make, captured):
         torch.cuda.synchronize()
         if number or captured:  # one batch may be drawn before the replays are noticed
             assert_same(found, expected)
+
+
+def test_a_run_that_is_taken_away_after_a_draw_is_refused(make):
+    buffer = small(retention=rc.KeepTop(run="episode")).add(13).buffer
+    sampler = make(buffer)
+    sampler.sample(8)
+    buffer.retention.run = None
+    with pytest.raises(ValueError, match="consecutive rows"):
+        sampler.sample(8)
+    buffer.retention.run = 4
+    assert len(sampler.sample(8)) == 8
