@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .uses import IN_PLACE_METHODS, Use
 
 Read = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -36,7 +38,7 @@ def _plain(value: Any) -> Any:
 
 
 class _Copy(_ReadOnly, np.ndarray):
-    """What indexing gives. In SB3 it may be a view, so a write to it must not pass unnoticed."""
+    """Rows that are about to be written to. In SB3 they are a view, so that must not pass."""
 
     def __array_finalize__(self, source: Any) -> None:
         self.refusal = getattr(source, "refusal", self.refusal)
@@ -49,30 +51,31 @@ class _Copy(_ReadOnly, np.ndarray):
             raise ValueError(self.refusal)
         super().__setitem__(index, value)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.array(self).__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:
-        return repr(np.asarray(self))
-
 
 class Array(_ReadOnly, NDArrayOperatorsMixin):
-    """Indexing reads those rows as they are now. Any other use reads all of them.
+    """Indexing reads those rows as they are now. Only an expression that does so gets one.
 
     Args:
         read: From flat slots and envs to a new `[rows, ...]` array of what they hold.
         refusal: The error for a write.
     """
 
+    _written = False
+
     def __init__(self, read: Read, shape: tuple[int, ...], dtype: Any, refusal: str) -> None:
         self._read, self.shape, self.dtype, self.refusal = read, shape, np.dtype(dtype), refusal
         self.ndim, self.size = len(shape), math.prod(shape)
         self.nbytes = self.size * self.dtype.itemsize
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        """Code that was written for SB3's arrays asks `isinstance(array, np.ndarray)`."""
-        return np.ndarray
+    def given_to(self, use: Use) -> Any:
+        """This stand-in if `use` looks into it at once, and otherwise a real array."""
+        self._written = use.writes
+        return self if use.lookups else self.whole()
+
+    def whole(self) -> np.ndarray:
+        rows: np.ndarray = self[:]
+        rows.flags.writeable = False
+        return rows
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -92,8 +95,10 @@ class Array(_ReadOnly, NDArrayOperatorsMixin):
         # As in NumPy, an index that holds an array gives a copy, which is the caller's to change.
         if not np.may_share_memory(found, rows):
             return found
-        found = found.view(_Copy)
-        found.refusal, found.flags.writeable = self.refusal, False
+        if self._written:
+            found = found.view(_Copy)
+            found.refusal = self.refusal
+        found.flags.writeable = False
         return found
 
     def _slots_for(self, part: Any) -> tuple[np.ndarray, Any]:
@@ -115,36 +120,29 @@ class Array(_ReadOnly, NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         raise ValueError(self.refusal)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self[slot] for slot in range(len(self)))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        whole = np.asarray(self[:], dtype)
-        return whole.copy() if copy else whole
-
-    def __getattr__(self, name: str) -> Any:
-        # NumPy would take `__array_interface__` for a pointer into a copy that is already gone.
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"An array of a replay buffer has no {name!r}.")
-        if name in ("fill", "put", "sort", "partition", "resize"):
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in IN_PLACE_METHODS:
             raise ValueError(self.refusal)
-        return getattr(np.asarray(self) if name in ("copy", "astype") else self[:], name)
-
-    def __bool__(self) -> bool:
-        return bool(self[:])
-
-    def __reduce__(self) -> Any:
-        return np.array(self).__reduce__()
-
-    def __repr__(self) -> str:
-        return f"<{self.dtype} {list(self.shape)} array of a replay buffer's rows>"
+        raise AttributeError(name)
 
 
-class Arrays(dict[str, Array]):
-    """The arrays of Dict observations."""
+class Arrays:
+    """The arrays of Dict observations. Looking one up reads no other."""
+
+    def __init__(self, parts: dict[str, Array]) -> None:
+        self._parts, self._use = parts, Use()
+
+    def given_to(self, use: Use) -> Any:
+        if not use.lookups:
+            return {key: part.whole() for key, part in self._parts.items()}
+        self._use = use._replace(lookups=use.lookups - 1)
+        return self
+
+    def __getitem__(self, key: str) -> Any:
+        return self._parts[key].given_to(self._use)
 
     def __setitem__(self, key: str, value: Any) -> NoReturn:
-        raise ValueError(next(iter(self.values())).refusal)
+        raise ValueError(next(iter(self._parts.values())).refusal)
 
-    def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"The observations are a dict of arrays, which has no {name!r}.")

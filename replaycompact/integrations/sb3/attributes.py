@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from ...buffer import ReplayBuffer
 from . import stock
 from .arrays import Array, Arrays
 from .places import Places
+from .uses import use_at
 
 _CHUNK_BYTES = 1 << 26
 
@@ -36,11 +38,18 @@ class ReadOnly:
         self._name = name
 
     def __get__(self, buffer: Any, owner: type | None = None) -> Any:
-        return self if buffer is None else self._read(buffer)
+        if buffer is None:
+            return self
+        value = self._read(buffer)
+        if not isinstance(value, Array | Arrays):
+            return value
+        caller = sys._getframe(1)  # noqa: SLF001
+        return value.given_to(use_at(caller.f_code, caller.f_lasti, self._name))
 
     def __set__(self, buffer: Any, value: Any) -> None:
         # SB3's constructor assigns `buffer_size`, `pos` and `full` the values that they have.
-        if not isinstance(value, int) or not np.array_equal(value, self._read(buffer)):
+        now = self._read(buffer) if isinstance(value, int) else None
+        if not isinstance(now, int | np.ndarray) or not np.array_equal(value, now):
             raise AttributeError(
                 f"{self._name} cannot be assigned, since it is read from buffer.store. "
                 f"Use {self._remedy}."
@@ -88,7 +97,7 @@ class Elsewhere(Fixed):
         return type(buffer).__module__.startswith(f"{__package__}.")
 
 
-class _Dones(Array):
+class _ClosesEpisodes:
     """Read-only, but for the write that `learn()` makes under `optimize_memory_usage`.
 
     SB3 marks the newest step as done because its `next_obs` is about to be overwritten. Here it is
@@ -99,11 +108,24 @@ class _Dones(Array):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         b = self.buffer
-        newest = (b.pos - 1) % len(self)
-        if b.optimize_memory_usage and value is True and np.array_equal(index, newest):
+        closes = b is not None and b.optimize_memory_usage and value is True
+        if closes and np.array_equal(index, (b.pos - 1) % b.buffer_size):
             b.flush().end_episodes()
         else:
-            super().__setitem__(index, value)
+            super().__setitem__(index, value)  # type: ignore[misc]
+
+
+class _WholeDones(_ClosesEpisodes, np.ndarray):  # type: ignore[misc]
+    pass
+
+
+class _Dones(_ClosesEpisodes, Array):
+    def whole(self) -> np.ndarray:
+        if not self.buffer.optimize_memory_usage:
+            return super().whole()
+        dones = super().whole().view(_WholeDones)
+        dones.buffer = self.buffer
+        return dones
 
 
 class StockAttributes(buffers.ReplayBuffer):

@@ -1,5 +1,6 @@
 """SB3's arrays, which are read from the rows as they are indexed."""
 
+import io
 import pickle
 from copy import deepcopy
 
@@ -9,7 +10,7 @@ import torch
 
 pytest.importorskip("stable_baselines3")
 
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
 import replaycompact as rc
 from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
@@ -126,8 +127,8 @@ def test_the_arrays_follow_compactions_resizes_and_resets(kind):
         ("b.rewards[0, 0] += 1", "reward"),
         ("b.rewards *= 2", "reward"),
         ("b.rewards.fill(0)", "reward"),
-        ("b.actions[:2].reshape(-1)[0] = 1", "action"),
-        ("np.clip(b.actions, 0, 1, out=b.actions)", "action"),
+        ("b.actions[:2] = 1", "action"),
+        ("b.actions[:2] += 1", "action"),
         ("b.dones[1] = True", "terminated"),
         ("b.timeouts[1] = True", "truncated"),
         ("b.observations['state'][0] = 1", "obs"),
@@ -139,6 +140,70 @@ def test_a_write_is_refused_with_the_call_to_use(write, field):
     play([buffer], 3)
     with pytest.raises(ValueError, match=rf"store\.update\(buffer\.row_keys\[index\], {field}="):
         exec(write, {"b": buffer, "np": np})
+
+
+@pytest.mark.parametrize(
+    "write",
+    ["b.actions[:2].reshape(-1)[0] = 1", "np.clip(b.actions, 0, 1, out=b.actions)", "a[0] = 1"],
+)
+def test_a_write_to_a_copy_is_refused_by_numpy(both, write):
+    with pytest.raises(ValueError, match="read-only"):
+        exec(write, {"b": both[0], "np": np, "a": both[0].rewards})
+
+
+def saved(array):
+    np.save(file := io.BytesIO(), array)
+    return np.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize(
+    "array",
+    [
+        "b.rewards",
+        "b.dones",
+        "b.actions[:2]",
+        "b.observations['state']",
+        "{**b.observations}['state']",
+    ],
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.from_numpy(X).numpy()",
+        "torch.as_tensor(X).numpy()",
+        "torch.tensor(X).numpy()",
+        "saved(X)",
+        "pickle.loads(pickle.dumps(X))",
+        "bytes(memoryview(X))",
+        "type(X) is np.ndarray",
+        "X.__array_interface__['shape']",
+        "[*X.shape, *X.strides, X.flags.c_contiguous]",
+        "X.T[0]",
+        "(X + 1)[0]",
+        "(X, [0][0])[0]",
+        "(X if np else None)[0]",
+        "[(a := X)[0], torch.from_numpy(a)][1].numpy()",
+        "X[0 if np else 1]",
+        "1.0 in X",
+    ],
+)
+def test_what_a_program_gets_is_a_real_array(array, use):
+    buffers = [
+        cls(10, *SPACES["dict"], "cpu") for cls in (PrioritizedReplayBuffer, DictReplayBuffer)
+    ]
+    play(buffers, 4)
+    found, expected = (eval(use.replace("X", array), globals() | {"b": b}) for b in buffers)
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_an_array_that_is_kept_does_not_follow_later_steps():
+    buffer = PrioritizedReplayBuffer(10, BOX, BOX, "cpu", optimize_memory_usage=True)
+    count_up(buffer, range(2))
+    rewards, dones = buffer.rewards, buffer.dones
+    count_up(buffer, [2])
+    dones[2] = True
+    assert (rewards.sum(), dones.sum(), buffer.dones[2, 0]) == (2, 0, 1)
 
 
 def test_that_call_changes_the_row():
