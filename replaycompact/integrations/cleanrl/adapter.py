@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
+from ...core.buffer import intake_of
 from ...priority import Uniform
 from ...retention import KeepTop
 from . import jumps
@@ -35,7 +36,8 @@ class Adapter:
 
     # The original's attributes that cannot be assigned here, each with what to do instead.
     _FIXED: ClassVar[dict[str, str]] = {}
-    _last: dict[str, Tensor] | None = None  # a copy of the last step's `next_obs`
+    _last: dict[str, Tensor]  # a copy of the last step's `next_obs`
+    _intake: object = None  # the buffer's at that step, which a load replaces
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
@@ -59,15 +61,23 @@ class Adapter:
         self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any, truncated: Any
     ) -> Tensor | None:
         """End the episodes of the envs that jumped to `obs`, store the step, and return those."""
-        buffer, cut = self.buffer, None
-        if (last := self._last or jumps.newest_in(buffer)) is not None:
-            cut = jumps.jumped(last, jumps.arrays_of("obs", obs))
+        buffer, now = self.buffer, jumps.arrays_of("obs", obs)
+        intake = intake_of(buffer)
+        if known := intake is self._intake:
+            cut = jumps.jumped(self._last, now)
+        else:
+            cut = jumps.jumped_from_stored(buffer, now)
         if cut is not None:
             buffer.end_episodes(cut)
         buffer.add(obs, action, reward, next_obs, done, truncated=truncated)
         arrays = jumps.arrays_of("next_obs", next_obs)
         self._last = {path: array.detach().clone() for path, array in arrays.items()}
+        if not known:
+            self._intake = intake
         return cut
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_intake": None}
 
     def _draw(self, batch_size: int) -> Batch:
         batch = self.buffer.sample(batch_size)

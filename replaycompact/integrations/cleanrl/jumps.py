@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 from ...base import nest
 from ...base.inputs import as_tensor
 from ...buffer import ReplayBuffer
+from ...core.buffer import intake_of
+from ...store import RowStore
 
 
 def arrays_of(name: str, obs: Any) -> dict[str, Tensor]:
@@ -22,11 +25,41 @@ def arrays_of(name: str, obs: Any) -> dict[str, Tensor]:
     return {path: as_tensor(name + path, leaf) for path, leaf in leaves}
 
 
-def newest_in(buffer: ReplayBuffer) -> dict[str, Tensor] | None:
-    """Where each env's newest row led, for a buffer that was loaded or filled some other way."""
-    if not len(buffer):
+def jumped_from_stored(buffer: ReplayBuffer, obs: dict[str, Tensor]) -> Tensor | None:
+    """As `jumped`, from the newest steps of a buffer that was loaded or filled some other way."""
+    intake = intake_of(buffer)
+    if intake.store.layout is None or not (len(buffer) or intake.collector):
         return None
-    return arrays_of("next_obs", buffer.get(buffer.newest_keys(), ("next_obs",)).next_obs)
+    layout, last, narrowed = intake.store.layout.served, {}, {}
+    rows = arrays_of("next_obs", buffer.get(buffer.newest_keys(), ("next_obs",)).next_obs)
+    for column, (path, newest) in zip(layout.fields["next_obs"].columns, rows.items(), strict=True):
+        if path not in obs:
+            return None
+        newest = newest.to(column.stored)
+        if (collector := intake.collector) is not None:
+            # A step that waits for its n-step return is newer than any row.
+            waits = (collector.counts > 0).to(newest.device)
+            held = _held(intake.store, collector.held, layout.columns.index(column))
+            newest[waits] = held.to(newest.device)[waits]
+        last[path], narrowed[path] = newest, obs[path].to(column.dtype).to(column.stored)
+    return jumped(last, narrowed)
+
+
+def _held(store: RowStore, held: Sequence[Tensor], number: int) -> Tensor:
+    """One column of each env's last waiting step, with any shared frames put together."""
+    assert store.layout is not None
+    columns: list[Tensor | None] = [None] * len(store.layout.columns)
+    columns[number] = values = store.layout.served.columns[number].empty(store.envs, store.device)
+
+    def gather(stored: Any) -> None:
+        stored[number].view(store.envs, -1).view(torch.uint8).copy_(held[number][:, 0])
+
+    with store.lock:
+        if store.codec is None:
+            gather(columns)
+        else:
+            store.codec.decode(store, columns, store.envs, gather, often=False)
+    return values
 
 
 def jumped(last: dict[str, Tensor], obs: dict[str, Tensor]) -> Tensor | None:

@@ -44,6 +44,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
     """
 
     _relabels = True
+    _loads_seen = 0
 
     def __init__(
         self,
@@ -150,9 +151,24 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)
         # The dicts go first, so that Ctrl-C leaves no row without its own.
-        self._infos.expect(self.flush(), infos)
+        self._current_infos().expect(self.flush(), infos)
         super().add(obs, next_obs, action, reward, done, infos)
         self._infos.forget_evicted(self.flush())
+
+    def _current_infos(self) -> Infos:
+        """After `store.load_state_dict`, the same keys may name other rows."""
+        replay = self.flush()
+        if self._loads_seen != self._history.loads:
+            self._infos = Infos()
+            if self.copy_info_dict and len(replay):
+                warnings.warn(
+                    "store.load_state_dict brought rows without their infos, so although "
+                    "copy_info_dict is True, compute_reward gets empty dicts for them. Use "
+                    "model.save_replay_buffer and load_replay_buffer, which keep the infos.",
+                    stacklevel=3,
+                )
+            self._loads_seen = self._history.loads
+        return self._infos
 
     @cached_property
     def _sampler(self) -> Hindsight:
@@ -162,7 +178,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
         sampler, size = self._sampler, checks.integer("batch_size", batch_size, 1)
         sampler.share = int(self._her_ratio * size) / size  # SB3 rounds down
         sampler.strategy = self._strategy.name.lower()
-        infos = self._infos.copies if self.copy_info_dict else _empty_infos
+        infos = self._current_infos().copies if self.copy_info_dict else _empty_infos
         sampler.compute_reward = partial(_rewards, self.env, infos)
         return sampler.sample(size)
 
@@ -213,7 +229,8 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
     def _info_array(self) -> Array:
         refusal = "infos is read-only. Change a row's dict, as in infos[slot, env].update(...)."
         shape = self.buffer_size, self.n_envs
-        return Array(lambda *places: self._infos.of(self._keys_at(*places)), shape, object, refusal)
+        infos = self._current_infos()
+        return Array(lambda *places: infos.of(self._keys_at(*places)), shape, object, refusal)
 
     ep_start: Any = ReadOnly(lambda self: self._table("ep_start", self._episodes()[0][:-1]))
     ep_length: Any = ReadOnly(lambda self: self._table("ep_length", self._episodes()[1]))

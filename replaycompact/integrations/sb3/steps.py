@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
 from ...store import Write
+from ..cleanrl import jumps
 from . import resets, stock
 
 _GATHERED_STEPS, _GATHERED_BYTES = 64, 1 << 20
@@ -49,6 +50,8 @@ class History:
     largest_reward: float = 0.0
     done: bytes = b""  # the last step's, a byte for each env
     forgotten: int = 0  # the steps that came before the last `reset()`
+    loads: int = 0  # the calls to `store.load_state_dict` that have been noticed
+    just_loaded: bool = False  # whether no step has come since the last of them
 
 
 class Writer:
@@ -62,6 +65,7 @@ class Writer:
         self, replay: ReplayBuffer, obs: Any, action: spaces.Box, history: History, *, gathers: bool
     ) -> None:
         self._replay, self._store, self._history = replay, intake_of(replay).store, history
+        self._intake = intake_of(replay)  # which a load replaces
         # Shared frames are compared a step at a time, and best where they lie: SB3's images are
         # transposed views, which take longer to copy than to store.
         self._in_place = replay.frames is not None and replay.n_step == 1
@@ -96,6 +100,8 @@ class Writer:
     ) -> None:
         """Take one step. `timeouts` has a flag for each env, or is None if none ran out of time."""
         with self._store.lock:
+            if intake_of(self._replay) is not self._intake:
+                self._follow_load()
             if self._count == self._limit or self._added_before is not None:
                 self._flush()
             step, (all_obs, _, _, _, terminated, truncated) = self._count, self._arrays
@@ -132,11 +138,32 @@ class Writer:
             last = after[0].tobytes() if self._small else [array.copy("K") for array in after]
             history.next_obs, history.done = last, done
 
+    def _follow_load(self) -> None:
+        """Forget what came before a `load_state_dict`, with any steps that still waited."""
+        with self._store.lock:
+            history = self._history
+            self._count, self._added_before = 0, None
+            self._spans.clear()
+            history.next_obs, history.done, history.just_loaded = [], b"", True
+            history.loads += 1
+            if history.forgotten > stock.steps_taken(self._replay):
+                history.forgotten = 0
+            self._intake = intake_of(self._replay)
+
     def _end_abandoned(self, obs: list[np.ndarray]) -> None:
         """End the episodes that this step does not continue.
 
         SB3 resets its envs for a new `learn()` and tells no buffer, but the observations jump.
         """
+        if self._history.just_loaded:
+            now: Any = [np.array(part, order="C") for part in obs]
+            keys = self._arrays[0]
+            now = dict(zip(keys, now, strict=True)) if type(keys) is dict else now[0]
+            cut = jumps.jumped_from_stored(self._replay, jumps.arrays_of("obs", now))
+            if cut is not None:
+                self._replay.end_episodes(cut)
+            self._history.just_loaded = False
+            return
         last, done = self._history.next_obs, self._history.done
         if last is None or (done and all(done)) or resets.same(last, obs):
             return
@@ -161,6 +188,8 @@ class Writer:
 
     def flush(self) -> ReplayBuffer:
         """Write the steps that wait. After Ctrl-C, the next call goes on where this one stopped."""
+        if intake_of(self._replay) is not self._intake:
+            self._follow_load()
         if self._count:
             with self._store.lock:
                 self._flush()

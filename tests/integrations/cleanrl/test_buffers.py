@@ -239,3 +239,28 @@ def test_rainbow_warns_if_no_step_ever_follows_the_last():
         for _ in range(150):
             rainbow_step(rb, 0)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("saved", [1, 5])
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("pickled", [False, True])
+@pytest.mark.parametrize("n_step", [1, 3])
+def test_a_step_after_a_load_follows_the_loaded_ones(n_step, pickled, resumes, saved):
+    def go(rb, steps):
+        for t in steps:
+            rb.add(np.float32([t]), 0, float(t), np.float32([t + 1]), False)
+
+    loaded, straight = (PrioritizedReplayBuffer(64, (1,), "cpu", n_step, 1.0) for _ in range(2))
+    go(loaded, range(saved))
+    state = loaded.buffer.state_dict()
+    go(loaded, range(50, 55))
+    loaded.buffer.load_state_dict(state)
+    if pickled:
+        loaded = pickle.loads(pickle.dumps(loaded))
+    later = range(saved, saved + 4) if resumes else range(55, 59)
+    go(loaded, later)
+    go(straight, [*range(saved), *later])
+    found, expected = loaded.buffer.contents(), straight.buffer.contents()
+    assert found.truncated.any() != resumes
+    assert torch.equal(found.reward, expected.reward)
+    assert torch.equal(found.truncated, expected.truncated)

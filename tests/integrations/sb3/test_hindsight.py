@@ -255,3 +255,13 @@ def test_a_discarded_buffer_is_freed_at_once():
     alive = weakref.ref(buffer)
     del buffer
     assert alive() is None
+
+
+@pytest.mark.parametrize("steps", [0, 20])
+def test_rows_from_a_state_dict_get_no_other_rows_infos(steps):
+    state = agent(walks(50), copy_info_dict=True).learn(20).replay_buffer.store.state_dict()
+    buffer = agent(copy_info_dict=True).learn(steps).replay_buffer
+    buffer.store.load_state_dict(state)
+    with pytest.warns(UserWarning, match="without their infos"):
+        buffer.sample(8)
+    assert buffer.size() == 10 and not any(buffer.infos.ravel())

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 pytest.importorskip("stable_baselines3")
 
@@ -118,3 +119,42 @@ def test_the_callback_notices_a_reset_to_the_same_observation(n_steps, restart, 
     rows = model.replay_buffer.store.contents()
     assert rows.truncated[1] == (restart != "none")
     assert rows.reward[1] == (1100 if (n_steps, restart) == (2, "none") else 100)
+
+
+@pytest.mark.parametrize("saved", [1, 5])
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("pickled", [False, True])
+@pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.parametrize(
+    ("space", "options"),
+    [
+        (SMALL, {}),
+        (LARGE, {"frames": {"stack": 1, "frames_per_row": 3}}),
+        (spaces.Dict(first=SMALL, last=SMALL), {"storage_dtypes": {"obs": torch.bfloat16}}),
+    ],
+)
+def test_a_step_after_a_load_follows_the_loaded_ones(
+    space, options, n_steps, pickled, resumes, saved
+):
+    def go(buffer, steps):
+        for t in steps:
+            obs, after = (observed(space, [u + 0.01] * 2) for u in (t, t + 1))
+            buffer.add(obs, after, np.zeros(2), np.full(2, t), np.zeros(2, bool), [{}, {}])
+
+    loaded, straight = (
+        PrioritizedReplayBuffer(60, space, ACTIONS, "cpu", 2, n_steps=n_steps, gamma=1, **options)
+        for _ in range(2)
+    )
+    go(loaded, range(saved))
+    state = (store := loaded.flush()).state_dict()
+    go(loaded, range(50, 55))
+    store.load_state_dict(state)
+    if pickled:
+        loaded = pickle.loads(pickle.dumps(loaded))
+    later = range(saved, saved + 4) if resumes else range(55, 59)
+    go(loaded, later)
+    go(straight, [*range(saved), *later])
+    found, expected = loaded.store.contents(), straight.store.contents()
+    assert found.truncated.any() != resumes
+    assert torch.equal(found.reward, expected.reward)
+    assert torch.equal(found.truncated, expected.truncated)
