@@ -115,7 +115,7 @@ class _ClosesEpisodes:
             super().__setitem__(index, value)  # type: ignore[misc]
 
 
-class _WholeDones(_ClosesEpisodes, np.ndarray):  # type: ignore[misc]
+class _WholeDones(_ClosesEpisodes, np.ndarray):
     pass
 
 
