@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..base import checks
+from ..base.checks import FixedSettings
 from ..base.versions import Self
 from ..batch import Batch
 from ..buffer import ReplayBuffer
@@ -19,7 +20,7 @@ from .transfer import Streams, Transfer
 from .worker import Worker
 
 
-class Prefetcher:
+class Prefetcher(FixedSettings):
     """An endless iterator of `buffer.sample(batch_size)`, drawn on its own thread.
 
     Drawing starts with the first batch that you ask for. Each batch is yours to keep. Use it in a

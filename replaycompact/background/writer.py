@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base import checks, devices, inputs, nest
+from ..base.checks import FixedSettings
 from ..base.versions import Self
 from ..buffer import ReplayBuffer
 from ..core.buffer import intake_of
@@ -19,7 +20,7 @@ from .transfer import Streams, Transfer
 from .worker import Worker
 
 
-class BackgroundWriter:
+class BackgroundWriter(FixedSettings):
     """Takes a buffer's writes, copies their arrays, and makes them in order on its own thread.
 
     Bad input is refused by the call itself. If a write fails later, no more are made, and the next

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..base import checks
+from ..base.checks import FixedSettings
 from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..core.buffer import intake_of
@@ -17,7 +18,7 @@ from .forms import Form
 from .stretches import PACKAGE, SamplerKernels, kernels_for
 
 
-class StretchSampler(ABC):
+class StretchSampler(FixedSettings, ABC):
     """It keeps nothing that a checkpoint would need, and its keys are its buffer's."""
 
     def __init__(self, buffer: ReplayBuffer, run: int) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..base import checks, inputs, nest
+from ..base.checks import FixedSettings
 from ..base.devices import moved
 from ..batch import cat
 from ..core.buffer import BaseBuffer, intake_of
@@ -25,7 +26,7 @@ _BUFFER_KEY_BITS = 48
 _ROW = 2**24  # shares of a batch are counted in integers, with this many to a row
 
 
-class Mix:
+class Mix(FixedSettings):
     """Draw a share of each batch from each source, and shuffle them together.
 
     A share that is no whole number of rows is rounded at random, so that it is right on average.

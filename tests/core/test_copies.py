@@ -113,3 +113,17 @@ def test_a_policys_shares_can_be_assigned_and_still_load(tmp_path):
     ):
         twin.add([1000.0], [0.0], [0.0], [0.0], [False])
         assert twin.contents().obs.tolist() == list(range(875, 1001))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        rc.BackgroundWriter,
+        lambda buffer: rc.Prefetcher(buffer, 2),
+        lambda buffer: rc.Slices(buffer, 2),
+        lambda buffer: rc.Mix([buffer], [1]),
+    ],
+)
+def test_beta_assigned_to_a_wrapper_is_pointed_to_the_buffer(wrap):
+    with pytest.raises(AttributeError, match="buffer's own beta"):
+        wrap(rc.ReplayBuffer(8, retention=rc.KeepNewest())).beta = 1
