@@ -1,0 +1,1 @@
+"""A package, so that a peer that installs its own `tests` cannot shadow this one."""
