@@ -39,7 +39,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         device: Where the rows are kept: the CPU or a CUDA device.
         sample_device: Where batches are served, if elsewhere.
         priority: How a TD error becomes a sampling mass. `Proportional()` by default.
-        retention: What stays when a lane fills. `KeepTop()` by default.
+        retention: What stays when a lane fills. `KeepTop(half_life=1)` by default.
         n_step: Steps whose rewards are summed into each row.
         gamma: The discount for one step.
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`. `"obs"`

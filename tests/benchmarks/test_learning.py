@@ -9,7 +9,6 @@ from benchmarks import cliffwalk
 from benchmarks.harness import Report
 from benchmarks.learning import agents, networks, statistics, study, tasks, train
 from benchmarks.learning.__main__ import main
-from replaycompact.retention import default_retention
 
 CPU = torch.device("cpu")
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -178,9 +177,9 @@ def test_the_rule_prefers_no_loss_to_a_higher_mean(rng):
     assert statistics.matches(results, results, study.RING) == []
 
 
-def test_the_default_is_what_the_rule_chooses_from_the_committed_results():
+def test_the_rule_chooses_the_largest_errors_from_the_committed_results():
     chosen = study.ARMS[statistics.choose(study.load())]
-    assert repr(default_retention()) == repr(chosen.retention)
+    assert repr(chosen.retention) == repr(rc.KeepTop())
 
 
 def test_the_command_trains_resumes_and_refuses_another_studys_folder(tmp_path, capsys):

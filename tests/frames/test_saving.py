@@ -47,7 +47,8 @@ def test_memory_grows_by_a_chunk_and_not_by_a_copy(tmp_path):
 
 
 def test_only_shared_frames_need_the_second_version():
-    assert (used().state_dict()["version"], used(frames=None).state_dict()["version"]) == (2, 1)
+    buffers = [used(frames=frames, retention=rc.KeepTop()) for frames in (FRAMES, None)]
+    assert [buffer.state_dict()["version"] for buffer in buffers] == [2, 1]
 
 
 def test_the_documented_format_gives_the_stacks():

@@ -4,8 +4,8 @@ To pin a release, check it out elsewhere and run, with that checkout as the work
 
     PYTHONPATH=. python <this file> <this folder>/<its commit>
 
-That writes each object, and what the release itself did when it went on with it. Never rewrite a
-release's folder, nor change what `go_on` does with a case that one of them holds.
+That writes each object that the folder lacks, and what the release itself did when it went on with
+it. Never rewrite a release's files, nor change what `go_on` does with a case that is pinned.
 """
 
 import importlib
@@ -198,10 +198,14 @@ def go_on_with_sb3_buffer(buffer):
 
 
 def sb3_agent():
+    options = {"priority": rc.Proportional(0.7), "retention": TOP, "frames": rc.SharedFrames(1)}
+    return new_sb3_agent(options).learn(28)
+
+
+def new_sb3_agent(options):
     from stable_baselines3 import DQN
 
-    options = {"priority": rc.Proportional(0.7), "retention": TOP, "frames": rc.SharedFrames(1)}
-    agent = DQN(
+    return DQN(
         "MlpPolicy",
         "CartPole-v1",
         buffer_size=16,
@@ -213,7 +217,6 @@ def sb3_agent():
         device="cpu",
         seed=0,
     )
-    return agent.learn(28)
 
 
 def write_sb3_agent(agent, path):
@@ -295,7 +298,123 @@ def go_on_with_sharded(buffer):
     return held
 
 
+# Made with no `retention`, and read into something that is made with none. They go on for long
+# enough that any other policy would keep other rows.
+
+
+def go_on_for_long(buffer):
+    feed(buffer, range(17, 50))
+    buffer.retention.fraction, buffer.retention.recent = 0.5, 0.125
+    return feed(buffer, range(50, 70)).contents().key, repr(buffer.retention)
+
+
+def default_cases(name, new):
+    def from_state_dict(path):
+        (buffer := new()).load_state_dict(torch.load(path, weights_only=True))
+        return buffer
+
+    case, kind = Case(lambda: feed(new(), range(17)), go_on_for_long), type(new())
+    return {
+        f"default_{name}.pickle": case,
+        f"default_{name}.zip": case._replace(write=kind.save, read=kind.load),
+        f"default_{name}.state.pt": case._replace(
+            write=lambda buffer, path: torch.save(buffer.state_dict(), path), read=from_state_dict
+        ),
+    }
+
+
+def default_sb3_buffer(steps):
+    made = adapter("sb3").PrioritizedReplayBuffer(16, *spaces(), "cpu", 2, seed=6)
+    return feed_as_sb3(made, range(steps))
+
+
+def go_on_with_default_sb3_buffer(buffer):
+    store = feed_as_sb3(buffer, range(17, 50)).store
+    return store.contents().key, repr(store.retention)
+
+
+def read_into_new_sb3_agent(path):
+    (agent := new_sb3_agent(None)).load_replay_buffer(path / "buffer.pkl")
+    return agent
+
+
+def go_on_with_default_agent(agent):
+    import gymnasium
+
+    agent.set_env(gymnasium.make("CartPole-v1"))
+    store = agent.learn(40).replay_buffer.store
+    return repr(store.retention), store.stats()["added"], len(store)
+
+
+def default_torchrl(steps=9):
+    return feed_torchrl(adapter("torchrl").make_replay_buffer(8, seed=steps), range(steps))
+
+
+def go_on_with_default_torchrl(buffer):
+    return feed_torchrl(buffer, range(9, 30))[:]["index"].sort().values
+
+
+def read_default_torchrl(path):
+    buffer = default_torchrl(0)
+    if path.is_dir():
+        buffer.loads(path)
+    else:
+        buffer.load_state_dict(torch.load(path, weights_only=False))
+    return buffer
+
+
+def default_sharded():
+    made = adapter("ray").ShardedReplayBuffer(16, 1, num_envs=2, seed=7, timeout=400)
+    return feed(made, range(17))
+
+
+def go_on_with_default_sharded(buffer):
+    policy = repr(buffer).split("retention=")[1].split(")")[0]
+    return policy, go_on_with_sharded(buffer)
+
+
+DEFAULTS = {
+    **default_cases("plain", lambda: rc.ReplayBuffer(16, num_envs=2, seed=1)),
+    **default_cases("sequences", lambda: rc.SequenceBuffer(8, 3, 1, num_envs=2, seed=5)),
+    **{
+        f"default_sb3_{name}.pickle": Case(
+            lambda steps=steps: default_sb3_buffer(steps),
+            go_on_with_default_sb3_buffer,
+            needs="stable_baselines3",
+        )
+        for name, steps in (("buffer", 17), ("unused", 0))
+    },
+    **{
+        f"default_sb3_{name}": Case(
+            lambda: new_sb3_agent(None).learn(28),
+            go_on_with_default_agent,
+            write_sb3_agent,
+            read,
+            "stable_baselines3",
+        )
+        for name, read in (("agent", read_sb3_agent), ("new_agent", read_into_new_sb3_agent))
+    },
+    "default_torchrl.pickle": Case(default_torchrl, go_on_with_default_torchrl, needs="torchrl"),
+    **{
+        f"default_torchrl{suffix}": Case(
+            default_torchrl, go_on_with_default_torchrl, write, read_default_torchrl, "torchrl"
+        )
+        for suffix, write in (
+            ("_dump", lambda buffer, path: buffer.dumps(path)),
+            (".state.pt", lambda buffer, path: torch.save(buffer.state_dict(), path)),
+        )
+    },
+    "default_ray": Case(
+        default_sharded,
+        go_on_with_default_sharded,
+        write_sharded,
+        lambda path: adapter("ray").ShardedReplayBuffer.load(path),
+        "ray",
+    ),
+}
+
 CASES = {
+    **DEFAULTS,
     **{file: case for entry in BUFFERS.items() for file, case in buffer_cases(*entry).items()},
     "batch.pickle": Case(lambda: BUFFERS["n_step"]().sample(3), lambda batch: rc.cat([batch] * 2)),
     "sequence_batch.pickle": Case(lambda: BUFFERS["sequences"]().sample(3), lambda batch: batch),
@@ -355,14 +474,17 @@ CASES = {
 
 
 def main(folder):
-    folder.mkdir()
-    results = {}
+    folder.mkdir(exist_ok=True)
+    pinned = folder / "results.json"
+    results = json.loads(pinned.read_text()) if pinned.exists() else {}
     with adapter("ray").local_cluster(num_cpus=1, object_store_memory=2**27):
         for name, case in CASES.items():
+            if name in results:
+                continue
             case.write(case.make(), folder / name)
             results[name] = plain(case.go_on(case.read(folder / name)))
     lines = [f"{json.dumps(name)}: {json.dumps(result)}" for name, result in results.items()]
-    (folder / "results.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    pinned.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/results.
 RESULTS = {release: json.loads((release / "results.json").read_text()) for release in RELEASES}
 STORED = [
     pytest.param(
-        release, name, id=f"{release.name}-{name}", marks=[pytest.mark.slow] * (name == "ray")
+        release, name, id=f"{release.name}-{name}", marks=[pytest.mark.slow] * ("ray" in name)
     )
     for release in RELEASES
     for name in RESULTS[release]

@@ -40,7 +40,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
         n_sampled_goal: Relabelled rows in a batch, for each row that keeps its own goal.
         goal_selection_strategy: `"future"`, `"final"`, `"episode"`, or SB3's enum of those.
         copy_info_dict: Keep each step's `info`, and pass it to the env's `compute_reward`.
-        retention: A dict of options has `"run": "episode"` unless it gives another.
+        retention: The default has `run="episode"`, and so has a dict that gives no other run.
     """
 
     _relabels = True

@@ -11,12 +11,12 @@ import torch
 from ...base import checks
 from ...frames.options import SharedFrames
 from ...priority import LossAdjusted, Proportional, Uniform
-from ...retention import KeepAll, KeepNewest, KeepRandom, KeepTop
+from ...retention import KeepAll, KeepNewest, KeepRandom, KeepTop, default_retention
 from ...store import memory
 
 NO_HINDSIGHT = "Hindsight replay (HER) has a class of its own. Use PrioritizedHerReplayBuffer."
 _HINDSIGHT_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env"}
-# The first of each is the default.
+# The first of each is the kind of a dict that names none.
 _KINDS: dict[str, tuple[type, ...]] = {
     "priority": (Proportional, LossAdjusted, Uniform),
     "retention": (KeepTop, KeepRandom, KeepNewest, KeepAll),
@@ -53,6 +53,8 @@ def policy(name: str, value: Any, **defaults: Any) -> Any:
     kinds = {kind.__name__: kind for kind in _KINDS[name]}
     if value is not None and not isinstance(value, Mapping):
         return value
+    if name == "retention" and not value:
+        return default_retention(**defaults)
     settings = dict(value or {})
     kind = settings.pop("kind", next(iter(kinds)))
     checks.one_of(f"{name}['kind']", kind, list(kinds))

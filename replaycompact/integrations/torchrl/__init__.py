@@ -9,7 +9,7 @@ import torch
 
 from ...base import checks, optional
 from ...priority import Priority, Proportional
-from ...retention import KeepTop, Retention
+from ...retention import Retention, default_retention
 
 optional.require("torchrl", "torchrl")
 
@@ -57,8 +57,8 @@ def make_replay_buffer(
         priority: In place of those three, such as `rc.LossAdjusted()`.
         retention, device, ndim, seed, backend: As for `CompactingStorage`.
         reduction: As for `CompactingSampler`.
-        slice_len: Draw slices of this many consecutive steps. `retention` is then
-            `rc.KeepTop(run=4 * slice_len)` by default.
+        slice_len: Draw slices of this many consecutive steps. The default `retention` then has
+            `run=4 * slice_len`.
         options: Those of `CompactingSliceSampler`, and for `TensorDictReplayBuffer`: `batch_size`,
             `prefetch`, `transform` and so on.
     """
@@ -76,7 +76,8 @@ def make_replay_buffer(
             slice_len, reduction=reduction, **slicing
         )
         checks.integer("capacity", capacity, slice_len, why=", which is slice_len")
-        retention = KeepTop(run=_SLICES_TO_A_RUN * slice_len) if retention is None else retention
+        if retention is None:
+            retention = default_retention(run=_SLICES_TO_A_RUN * slice_len)
     elif slicing:
         raise ValueError(f"{slicing} is given, but only slices use it. Pass slice_len too.")
     else:

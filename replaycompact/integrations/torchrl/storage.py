@@ -40,7 +40,7 @@ class CompactingStorage(Storage):
         ndim: 2 stores each step of an `[envs, time]` batch as a row. With 1, as in TorchRL, each
             entry of the first axis is a row.
         priority: By default `rc.Proportional(eps=1e-8, normalize="buffer")`, as TorchRL has it.
-        retention: What stays when it fills. `rc.KeepTop()` by default.
+        retention: What stays when it fills, by default as in `rc.ReplayBuffer`.
         device, seed, backend: As for `rc.ReplayBuffer`.
     """
 
