@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -156,13 +155,14 @@ def main():
         kernel = run(function, *args, **options | {"warmup": True})
         built[kernel.hash] = kernel
 
-        def relaunch(*later):
+        def relaunch(grid, later):
             chosen = run(function, *later, **options | {"warmup": True})
             assert chosen is kernel, f"our look-up reused a {kernel.name} that Triton would not"
 
-        return defaultdict(lambda: relaunch)
+        return relaunch
 
-    triton.JITFunction.run = build
+    triton.JITFunction.run, launch._launcher = build, lambda relaunch, index: relaunch
+    torch.cuda.current_device = lambda: 0
     launch.try_out(torch.device("cpu"))
     for mode in ("tail", "discard"):
         compact(32, 1024, 512, evicted=mode)

@@ -89,7 +89,7 @@ def test_a_draw_on_the_edge_between_two_groups_finds_a_row(backend):
 def test_the_next_change_mends_the_count_that_overlapping_draws_leave(backend):
     buffer, one = backend.buffer(4), torch.ones(1)
     buffer.add(one, one, one, one, one < 0)
-    buffer._store.state.prepared.finished.fill_(3)
+    buffer._store.state.prepared.tensors.finished.fill_(3)
     buffer.update_priorities([0], one)
     assert buffer.sample(2).weight.tolist() == [1, 1]
     assert buffer._store.state.counters[state.DRAWS] == 1

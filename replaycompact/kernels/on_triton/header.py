@@ -67,7 +67,14 @@ class Store(NamedTuple):
     finished: Any  # the programs of a draw that have their rows
 
 
-def header(state: State) -> Store:
+class Header(NamedTuple):
+    """What a `Kernel` takes for a first parameter that is a `Store`."""
+
+    tensors: Store  # to compile for
+    addresses: tuple[int, ...]  # to launch with: about a tensor, Triton would query the driver
+
+
+def header(state: State) -> Header:
     if state.prepared is None:
         s, (_, middle, top) = state, state.levels
         # A ring has no index, and a kernel cannot take a null pointer.
@@ -80,11 +87,13 @@ def header(state: State) -> Store:
             "queue_lengths": s.fans[3],
             "finished": 1,
         }
-        state.prepared = Store._make([
+        store = Store._make([
             *encode_unspecialized(s.envs, s.slots),
             s.keys, s.errors, s.masses, s.sums, s.peaks, s.lows,
             *encode_unspecialized(middle, top),
             index, s.counts, s.lengths, s.settled, s.counters, s.params, s.taken,
             *[s.workspace.take(n, size, torch.int32, s.device, 0) for n, size in sizes.items()],
         ])  # fmt: skip
+        addresses = [each if isinstance(each, int) else each.data_ptr() for each in store]
+        state.prepared = Header(store, tuple(addresses))
     return state.prepared

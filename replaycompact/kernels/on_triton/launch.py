@@ -33,6 +33,7 @@ def compile_ahead(jit: Any, grid: tuple[int, ...], args: tuple[Any, ...], warps:
 
 
 _HIGH = tl.constexpr(2**62)
+Launcher = Callable[[tuple[int, ...], tuple[Any, ...]], None]
 
 
 class Kernel:
@@ -50,22 +51,41 @@ class Kernel:
         self._constants = itemgetter(*[i for i, name in enumerate(kinds) if name not in varying])
         self._tensors = [i for i, kind in enumerate(kinds.values()) if "tensor" in kind]
         self._takes_store = "Store" in next(iter(kinds.values()))
-        self._compiled: dict[Any, Any] = {}
+        self._launchers: dict[Any, Launcher] = {}
 
     def __call__(
         self, grid: tuple[int, ...], device: torch.device, *args: Any, warps: int = 4
     ) -> None:
         dtypes = [None if args[i] is None else args[i].dtype for i in self._tensors]
         # ROCm has another way to address tensors under 2 GB, so a store's size counts too.
-        key = device, warps, self._constants(args), self._takes_store and args[0][:2], *dtypes
+        sizes = self._takes_store and args[0].addresses[:2]
+        key = device, warps, self._constants(args), sizes, *dtypes
+        index, launch = device.index, self._launchers.get(key)
         # Triton launches on the current device, whichever one the pointers belong to.
-        with torch.cuda.device(-1 if device.index is None else device.index):
-            if (compiled := self._compiled.get(key)) is not None:
-                compiled[(*grid, 1, 1)[:3]](*args)
+        if launch is not None and index == torch.cuda.current_device():
+            return launch(grid, (args[0].addresses, *args[1:]) if self._takes_store else args)
+        if self._takes_store:
+            args = args[0].tensors, *args[1:]
+        with torch.cuda.device(-1 if index is None else index):
+            if launch is not None:
+                launch(grid, args)
             elif device.type == "meta":  # a warm-up; see `warm.py`
                 compile_ahead(self.jit, grid, args, warps)
-            else:
-                self._compiled[key] = self.jit[grid](*args, num_warps=warps)
+            elif (compiled := self.jit[grid](*args, num_warps=warps)) is not None:
+                self._launchers[key] = _launcher(compiled, index)
+
+
+def _launcher(compiled: Any, index: int) -> Launcher:
+    """The shortest way to launch a compiled kernel, which is also `torch.compile`'s."""
+    run, current_stream = compiled.run, triton.runtime.driver.active.get_current_stream
+    no_hooks = None, None, None
+
+    def launch(grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        x, y, z = (*grid, 1, 1)[:3]
+        stream = current_stream(index)
+        run(x, y, z, stream, compiled.function, compiled.packed_metadata, *no_hooks, *args)
+
+    return launch
 
 
 @Kernel

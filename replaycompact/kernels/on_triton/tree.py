@@ -30,7 +30,7 @@ def fans(leaves: int) -> tuple[int, ...]:
 def refresh(state: State, *, written: int = 0, updated: int = 0) -> None:
     """Recompute the queued nodes after so many rows were changed, and count those `written`."""
     leaf, bottom, middle, _ = state.fans
-    owners = cdiv(len(state.masses), leaf * bottom * middle)
+    owners = cdiv(state.masses.shape[0], leaf * bottom * middle)
     # Written rows lie side by side, and updated ones anywhere. One warp needs no barriers, so it
     # finishes a few nodes sooner than many would.
     few = max(written, updated * leaf // owners) <= _FEW and bottom * middle <= _FEW
