@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import datasets
+from . import datasets, disk
 from .base import checks, devices, inputs
 from .base.versions import Self
 from .batch import Batch
 from .checkpoint import stores
+from .checkpoint.archive import PathLike
 from .checkpoint.settings import Choices
 from .checkpoint.snapshot import Snapshot, parsing, whole
 from .core import by_key, compiled, transitions
@@ -26,6 +27,7 @@ from .nstep.collector import NStepCollector
 from .priority import Priority, Proportional
 from .retention import KeepAll, Retention, default_retention
 from .store import RowStore
+from .store.protocols import Allocator
 
 
 class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
@@ -45,6 +47,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`. `"obs"`
             covers `next_obs` too, and `"obs.camera"` names one entry.
         frames: Store each frame of stacked observations once, as `SharedFrames(stack=4)`.
+        folder: Keep the rows in scratch files there, for a CPU buffer larger than memory.
         seed: For draws and `KeepRandom`. By default it comes from torch's global generator.
         backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
     """
@@ -64,6 +67,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         gamma: float = 0.99,
         storage_dtypes: Mapping[str, torch.dtype] | None = None,
         frames: SharedFrames | None = None,
+        folder: PathLike | None = None,
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
@@ -82,6 +86,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             backend,
             rows_held=settings.n_step - 1,
             codec=None if frames is None else FrameCodec(frames, settings.n_step),
+            allocator=disk.allocator_for(folder),
         )
         self._install(TransitionIntake(store, settings, NStepCollector), sample_device)
 
@@ -115,7 +120,8 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             options: As for the constructor. They go before those of `like`.
         """
         if like is not None:
-            options = datasets.options_like(like) | options
+            on_disk = {} if options.get("folder") is None else {"device": "cpu"}
+            options = datasets.options_like(like) | on_disk | options
         if options.get("retention") is None:
             options["retention"] = KeepAll()
         buffer = cls(options.get("num_envs", 1) if capacity is None else capacity, **options)
@@ -258,11 +264,12 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             if not c.scalar
         )
         frames = "" if self.frames is None else f"frames={self.frames}, "
+        folder = "" if (path := disk.folder_of(self._store)) is None else f"folder={path!r}, "
         return (
             f"ReplayBuffer({len(self):,} of {self.capacity:,} rows, {self.nbytes / 1e6:,.1f} MB, "
             f"num_envs={self.num_envs}, device='{self.device}', backend={self.backend!r}, "
             f"priority={self.priority}, retention={self.retention}, n_step={self.n_step}, "
-            f"gamma={self.gamma}, {frames}fields={{{fields}}})"
+            f"gamma={self.gamma}, {frames}{folder}fields={{{fields}}})"
         )
 
     @property
@@ -303,7 +310,9 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             )
 
     @classmethod
-    def _restore_intake(cls, snapshot: Snapshot, choices: Choices) -> TransitionIntake:
+    def _restore_intake(
+        cls, snapshot: Snapshot, choices: Choices, allocator: Allocator
+    ) -> TransitionIntake:
         shared = "frames" in snapshot.settings
         with parsing(snapshot.origin):
             served = snapshot.settings["frames" if shared else "store"]["layout"]
@@ -314,7 +323,9 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             # A damaged n_step must not decide how much is allocated, so an array must confirm it.
             snapshot.stream("pending.rewards", torch.float32, (envs, n_step))
         codec, layout = frames_saving.saved_codec(snapshot, n_step) if shared else (None, None)
-        store = stores.restore(snapshot, choices, rows_held=n_step - 1, codec=codec, layout=layout)
+        store = stores.restore(
+            snapshot, choices, allocator, rows_held=n_step - 1, codec=codec, layout=layout
+        )
         intake = TransitionIntake(store, saved.settings, NStepCollector)
         intake.restore(snapshot, saved)
         if codec:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import Any
 
 from ..base import checks, nest
-from ..base.devices import Stopwatch
+from ..base.devices import CPU, Stopwatch
 from ..kernels.choice import BACKENDS, backend_name
-from ..store import RowStore
+from ..store import RowStore, memory
 from ..store.layout import Layout
-from ..store.protocols import Codec
+from ..store.protocols import Allocator, Codec
 from . import live, settings
 from .settings import Choices
-from .snapshot import Array, Snapshot, parsing, whole
+from .snapshot import Array, Snapshot, parsing, to_dict, whole
 
 # The arrays that are saved whole, by their names in a checkpoint and in `State`.
 _SMALL = {"counts": "counts", "lengths": "lengths", "counters": "counters", "law": "params"}
@@ -40,16 +41,29 @@ def capture(store: RowStore) -> Snapshot:
     return Snapshot({"store": described}, arrays, version=3 if named else 1)
 
 
+def state_dict(store: RowStore, snapshot: Snapshot) -> dict[str, Any]:
+    """`to_dict` for what `capture` began. Rows in files may be far more than memory can hold."""
+    if store.allocator is not memory:
+        needed = sum(array.nbytes for array in snapshot.arrays.values())
+        if needed > (free := memory.free_bytes(CPU)):
+            raise MemoryError(
+                "A state dict or a pickle copies the rows from their folder into memory, which "
+                f"takes {needed:,} bytes, but {free:,} are free. Call save, which needs no copy."
+            )
+    return to_dict(snapshot)
+
+
 def restore(
     snapshot: Snapshot,
     choices: Choices,
+    allocator: Allocator = memory,
     *,
     rows_held: int = 0,
     codec: Codec | None = None,
     layout: Layout | None = None,
 ) -> RowStore:
     """A new store with the snapshot's rows. With a codec, pass the `layout` that it stores."""
-    store = _empty(snapshot, choices, rows_held, codec, layout)
+    store = _empty(snapshot, choices, allocator, rows_held, codec, layout)
     state = store.state
     for name, own in _SMALL.items():
         snapshot.fill(name, getattr(state, own))
@@ -66,7 +80,12 @@ def restore(
 
 
 def _empty(
-    snapshot: Snapshot, choices: Choices, rows_held: int, codec: Codec | None, layout: Layout | None
+    snapshot: Snapshot,
+    choices: Choices,
+    allocator: Allocator,
+    rows_held: int,
+    codec: Codec | None,
+    layout: Layout | None,
 ) -> RowStore:
     """A store with the saved settings and no rows."""
     origin = snapshot.origin
@@ -103,7 +122,16 @@ def _empty(
                 ) from error
     # Any seed but None, which would draw from the caller's global generator.
     store = RowStore(
-        capacity, envs, device, priority, retention, 0, backend, rows_held=rows_held, codec=codec
+        capacity,
+        envs,
+        device,
+        priority,
+        retention,
+        0,
+        backend,
+        rows_held=rows_held,
+        codec=codec,
+        allocator=allocator,
     )
     if store.state.ring != ring:
         snapshot.require(retention is not policy, f"ring is {ring}, with {policy}")

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .. import disk
 from ..base import checks, devices, inputs, operators
 from ..base.versions import Self, increment_versions
 from ..checkpoint import archive, settings, stores
 from ..checkpoint.archive import PathLike, replacing
 from ..checkpoint.settings import Choices
-from ..checkpoint.snapshot import Snapshot, from_dict, parsing, to_dict
+from ..checkpoint.snapshot import Snapshot, from_dict, parsing
 from ..priority import Priority
 from ..retention import Retention
 from ..store import RowStore
 from ..store.layout import Layout
+from ..store.protocols import Allocator
 from ..store.stats import stats
 from . import collector, compiled, serving
 from .collector import Collector
@@ -83,7 +85,9 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
 
     @classmethod
     @abstractmethod
-    def _restore_intake(cls, snapshot: Snapshot, choices: Choices) -> OwnIntake: ...
+    def _restore_intake(
+        cls, snapshot: Snapshot, choices: Choices, allocator: Allocator
+    ) -> OwnIntake: ...
 
     # Reading
 
@@ -251,6 +255,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         retention: Retention | None = None,
         backend: str | None = None,
         seed: int | None = None,
+        folder: PathLike | None = None,
     ) -> Self:
         """The buffer that `save` wrote, which goes on exactly as that one would have.
 
@@ -260,10 +265,11 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
             retention: A policy in place of the saved one. Your own must be passed again, since
                 the file holds no code.
             seed: For draws of its own, as each of several ranks that load one file needs.
+            folder: Keep the rows in scratch files there. A checkpoint does not record one.
         """
         buffer, choices = cls.__new__(cls), Choices(device, sample_device, backend, retention)
         with archive.read(path) as snapshot:
-            buffer._restore(snapshot, choices)  # noqa: SLF001
+            buffer._restore(snapshot, choices, disk.allocator_for(folder))  # noqa: SLF001
         if seed is not None:
             buffer.reseed(seed)
         return buffer
@@ -271,12 +277,12 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything, as plain data and CPU tensors, for `torch.save`."""
         with self._store.lock:
-            return to_dict(self._capture())
+            return stores.state_dict(self._store, self._capture())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Become the saved buffer, settings and capacity included. A failure changes nothing.
 
-        This buffer keeps its devices, its back end, and a retention policy of your own.
+        This buffer keeps its devices, its folder, its back end, and a retention policy of your own.
         """
         with self._store.lock:
             self._store.warn_of_graphs("load_state_dict")
@@ -284,7 +290,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
             store, snapshot = self._store, from_dict(state_dict)
             self._refuse_other_kinds(snapshot)
             self._refuse_unlike(snapshot)
-            intake = self._restore_intake(snapshot, stores.choices_of(store))
+            intake = self._restore_intake(snapshot, stores.choices_of(store), store.allocator)
             saved, fixed = intake.store, intake.fixed and self._intake.fixed
             stores.check_alike(store, saved, ignore=() if fixed else self._unfixed_fields)
             intake.store = store
@@ -305,12 +311,12 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
             collector.capture(snapshot, store, self._intake.collector)
         return snapshot
 
-    def _restore(self, snapshot: Snapshot, choices: Choices) -> None:
+    def _restore(self, snapshot: Snapshot, choices: Choices, allocator: Allocator) -> None:
         self._refuse_other_kinds(snapshot)
         with parsing(snapshot.origin):
             saved = snapshot.settings[self._section]["sample_device"]
         served = settings.served_on(snapshot.origin, choices, saved)
-        self._install(self._restore_intake(snapshot, choices), served)
+        self._install(self._restore_intake(snapshot, choices, allocator), served)
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         served = None if self._sample_device == self._store.device else self._sample_device
@@ -318,6 +324,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
             "state": BaseBuffer.state_dict(self),
             "retention": self._store.retention,
             "backend": settings.chosen_backend(self._store.backend, self._store.device),
+            "folder": disk.folder_of(self._store),
             # Tensors stand for the devices, so that torch.load's map_location moves the buffer.
             "device": torch.empty(0, device=self._store.device),
             "sample_device": None if served is None else torch.empty(0, device=served),
@@ -334,7 +341,8 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         moved = torch.device(snapshot.settings["store"]["device"]).type != device.type
         served = None if held["sample_device"] is None else held["sample_device"].device
         choices = Choices(device, served, None if moved else held["backend"], held["retention"])
-        self._restore(snapshot, choices)
+        folder = disk.unpickled_folder(held.get("folder"), device)
+        self._restore(snapshot, choices, disk.allocator_for(folder))
         vars(self).update(attached)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -343,7 +351,8 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         with self._store.lock:
             policy = copy.deepcopy(self._store.retention, memo)
             choices = Choices(self._store.device, self._sample_device, self._store.backend, policy)
-            twin._restore(self._capture(), choices)  # noqa: SLF001
+            allocator = disk.allocator_for(disk.folder_of(self._store))
+            twin._restore(self._capture(), choices, allocator)  # noqa: SLF001
         vars(twin).update(copy.deepcopy(self._attached(), memo))
         return twin
 
@@ -355,7 +364,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
 
     @property
     def nbytes(self) -> int:
-        """All the memory held, unfinished rows included. Rows count from the first `add`."""
+        """All the memory and files held, with unfinished rows. Rows count from the first `add`."""
         held = self._intake.collector.arrays().values() if self._intake.collector else ()
         return self._store.nbytes + sum(array.nbytes for array in held)
 

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import disk
 from ..base import inputs
+from ..checkpoint.archive import PathLike
 from ..checkpoint.settings import Choices
 from ..checkpoint.snapshot import Snapshot
 from ..core.buffer import BaseBuffer
@@ -16,6 +18,7 @@ from ..core.collector import write_whole
 from ..priority import Priority, Proportional
 from ..retention import Retention, default_retention
 from ..store import RowStore
+from ..store.protocols import Allocator
 from . import windows
 from .intake import ROWS_HELD, WindowIntake, checked_settings
 from .windows import SequenceBatch
@@ -52,6 +55,7 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
         gamma: float = 0.99,
         eta: float = 0.9,
         storage_dtypes: Mapping[str, torch.dtype] | None = None,
+        folder: PathLike | None = None,
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
@@ -59,7 +63,15 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
         priority = Proportional() if priority is None else priority
         retention = default_retention() if retention is None else retention
         store = RowStore(
-            capacity, num_envs, device, priority, retention, seed, backend, rows_held=ROWS_HELD
+            capacity,
+            num_envs,
+            device,
+            priority,
+            retention,
+            seed,
+            backend,
+            rows_held=ROWS_HELD,
+            allocator=disk.allocator_for(folder),
         )
         self._install(WindowIntake(store, settings), sample_device)
 
@@ -172,11 +184,12 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
             return super().stats() | {"broken_episodes": broken}
 
     def __repr__(self) -> str:
+        folder = "" if (path := disk.folder_of(self._store)) is None else f", folder={path!r}"
         return (
             f"SequenceBuffer({len(self):,} of {self.capacity:,} windows, "
             f"{self.nbytes / 1e6:,.1f} MB, length={self.length}, overlap={self.overlap}, "
             f"num_envs={self.num_envs}, device='{self.device}', backend={self.backend!r}, "
-            f"priority={self.priority}, retention={self.retention}, gamma={self.gamma})"
+            f"priority={self.priority}, retention={self.retention}, gamma={self.gamma}{folder})"
         )
 
     @property
@@ -200,5 +213,7 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
             )
 
     @classmethod
-    def _restore_intake(cls, snapshot: Snapshot, choices: Choices) -> WindowIntake:
-        return WindowIntake.restore(snapshot, choices)
+    def _restore_intake(
+        cls, snapshot: Snapshot, choices: Choices, allocator: Allocator
+    ) -> WindowIntake:
+        return WindowIntake.restore(snapshot, choices, allocator)

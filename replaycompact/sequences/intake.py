@@ -16,6 +16,7 @@ from ..core import collector as collectors
 from ..core import transitions
 from ..store import RowStore, Write
 from ..store.layout import Layout
+from ..store.protocols import Allocator
 from . import windows
 from .collector import WindowCollector
 
@@ -110,7 +111,7 @@ class WindowIntake:
         }
 
     @classmethod
-    def restore(cls, snapshot: Snapshot, choices: Choices) -> WindowIntake:
+    def restore(cls, snapshot: Snapshot, choices: Choices, allocator: Allocator) -> WindowIntake:
         with parsing(snapshot.origin):
             saved = snapshot.settings["sequences"]
             dtypes = {path: dtype_named(name) for path, name in saved["storage_dtypes"].items()}
@@ -120,7 +121,8 @@ class WindowIntake:
             measured = bool(saved["measured"])
             if (entry := snapshot.settings["store"]["layout"]) is not None:
                 _check_layout(layout_from(entry), settings)
-        intake = cls(store := stores.restore(snapshot, choices, rows_held=ROWS_HELD), settings)
+        store = stores.restore(snapshot, choices, allocator, rows_held=ROWS_HELD)
+        intake = cls(store, settings)
         store.release(None, ROWS_HELD, masked=True)
         if store.layout is not None:
             intake.collector = WindowCollector(store, store.layout, *settings[:4])

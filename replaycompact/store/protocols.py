@@ -54,11 +54,17 @@ class RowSink(Protocol):
 class Allocator(Protocol):
     """Where rows live. The default is the module `memory`, which uses the device's own."""
 
+    def attach(self, store: RowStore) -> None:
+        """Called by each new store that will use it, which it may refuse."""
+
     def require(self, capacity: int, row_bytes: int, device: torch.device) -> None:
-        """Raise `MemoryError` unless that many rows fit."""
+        """Raise `MemoryError`, or for a disk `OSError`, unless that many rows fit."""
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
         """Flat uint8 zeros, which start on a cache line."""
+
+    def advise(self, row_bytes: int) -> None:
+        """Rows that are served with this many bytes are about to be drawn. With 0, that is over."""
 
 
 class Codec(Protocol):

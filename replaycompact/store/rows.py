@@ -89,6 +89,7 @@ class RowStore:
         self.kernels, self._on_gpu = load_backend(backend, self.device), self.device.type != "cpu"
         self.codec, self.allocator, self.params = codec, allocator, priority.params()
         self.lock, self.journal = threading.RLock(), Journal()
+        allocator.attach(self)
         self.layout: Layout | None = None
         self.compactions, self.stopwatch = 0, devices.Stopwatch(self.device)
         # For the error that sampling an empty store raises.
@@ -515,6 +516,8 @@ class RowStore:
             if self._on_gpu:
                 self._capturing()
             draw, state = self.kernels.sample, self.state
+            if advised := self.allocator is not memory:
+                self.allocator.advise(self.require_rows().served.row_bytes)
             if self.codec is None:
                 draw(state, columns, weight, key, beta)
             else:
@@ -525,6 +528,8 @@ class RowStore:
                     lambda out: draw(state, out, weight, key, beta),
                     often=True,
                 )
+            if advised:
+                self.allocator.advise(0)
 
     def update(self, keys: Any, td_error: Any) -> None:
         keys, errors, count = inputs.updates_of(keys, td_error, self.device)

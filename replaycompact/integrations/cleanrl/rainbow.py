@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...base.inputs import as_tensor, cast
 from ...buffer import ReplayBuffer
+from ...checkpoint.archive import PathLike
 from ...frames.options import SharedFrames
 from ...priority import Proportional
 from ...retention import KeepNewest, Retention
@@ -42,7 +43,7 @@ class PrioritizedReplayBuffer(Adapter):
 
     Args:
         device: Where samples are served.
-        retention, frames, seed: As for `rc.ReplayBuffer`.
+        retention, frames, folder, seed: As for `rc.ReplayBuffer`.
         storage_device: Where the rows are kept.
     """
 
@@ -71,6 +72,7 @@ class PrioritizedReplayBuffer(Adapter):
         retention: Retention | None = None,
         frames: SharedFrames | None = None,
         storage_device: torch.device | str = "cpu",
+        folder: PathLike | None = None,
         seed: int | None = None,
     ) -> None:
         self._shape = tuple(obs_shape)
@@ -83,6 +85,7 @@ class PrioritizedReplayBuffer(Adapter):
             n_step=n_step,
             gamma=gamma,
             frames=frames,
+            folder=folder,
             seed=seed,
         )
         super().__init__(buffer)

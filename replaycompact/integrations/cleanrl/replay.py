@@ -13,6 +13,7 @@ from torch import Tensor
 from ... import buffer as buffers
 from ...base import checks
 from ...base.inputs import as_tensor
+from ...checkpoint.archive import PathLike
 from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
@@ -41,7 +42,7 @@ class ReplayBuffer(Adapter):
         device: Where samples are served.
         optimize_memory_usage: Store each observation once: `frames=rc.SharedFrames(stack=1)`.
         handle_timeout_termination: Read `"TimeLimit.truncated"` from `infos`.
-        priority, retention, frames, seed: As for `rc.ReplayBuffer`.
+        priority, retention, frames, folder, seed: As for `rc.ReplayBuffer`.
         storage_device: Where the rows are kept.
     """
 
@@ -66,6 +67,7 @@ class ReplayBuffer(Adapter):
         retention: Retention | None = None,
         frames: SharedFrames | None = None,
         storage_device: torch.device | str = "cpu",
+        folder: PathLike | None = None,
         seed: int | None = None,
     ) -> None:
         self.n_envs = checks.integer("n_envs", n_envs, 1)
@@ -93,6 +95,7 @@ class ReplayBuffer(Adapter):
             priority=Uniform() if priority is None else priority,
             retention=KeepNewest() if retention is None else retention,
             frames=frames,
+            folder=folder,
             seed=seed,
         )
         super().__init__(buffer)

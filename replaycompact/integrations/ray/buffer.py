@@ -57,6 +57,7 @@ class ShardedReplayBuffer(checks.FixedSettings):
         num_envs: The envs that each handle adds for.
         device: Where each shard keeps its rows. `"cuda"` asks Ray for a GPU for each.
         sample_device: Where batches are served.
+        folder: Where each shard keeps its rows in scratch files, on its own machine.
         write_batch: The most rows that a handle gathers before it sends them.
         max_in_flight: The most unanswered writes from one handle to one shard.
         prefetch: Batches to fetch at a time, ahead of their use. With 0, each is drawn on demand.
@@ -79,6 +80,7 @@ class ShardedReplayBuffer(checks.FixedSettings):
         n_step: int = 1,
         gamma: float = 0.99,
         storage_dtypes: Mapping[str, torch.dtype] | None = None,
+        folder: PathLike | None = None,
         seed: int | None = None,
         write_batch: int = 8192,
         max_in_flight: int = 4,
@@ -99,6 +101,7 @@ class ShardedReplayBuffer(checks.FixedSettings):
             "n_step": n_step,
             "gamma": gamma,
             "storage_dtypes": storage_dtypes,
+            "folder": folder,
             "write_batch": write_batch,
             "max_in_flight": max_in_flight,
             "prefetch": prefetch,
@@ -289,17 +292,19 @@ class ShardedReplayBuffer(checks.FixedSettings):
         device: torch.device | str | None = None,
         sample_device: torch.device | str | None = None,
         retention: Retention | None = None,
+        folder: PathLike | None = None,
         timeout: float | None = None,
         shard_options: ShardOptions = None,
     ) -> Self:
         """New shards with the saved rows, keys and settings. Arguments replace what was saved.
 
-        A retention policy of your own and `shard_options` are not saved, so pass them again.
+        Your own retention policy, `folder` and `shard_options` are not saved, so pass them again.
         """
         saved = saving.read(path, retention)
         given: dict[str, Any] = {
             "device": device,
             "sample_device": sample_device,
+            "folder": folder,
             "timeout": timeout,
         }
         changes = {name: value for name, value in given.items() if value is not None}

@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from ... import disk
 from ...base import checks, devices
 from ...core import transitions
 from ...retention import run_of
@@ -48,6 +49,7 @@ def checked(settings: Settings) -> Settings:
         max_in_flight=checks.integer("max_in_flight", settings.max_in_flight, 1, 32),
         prefetch=checks.integer("prefetch", settings.prefetch, 0),
         timeout=checks.real("timeout", settings.timeout, 0.1),
+        folder=None if settings.folder is None else disk.checked_name(settings.folder),
         seed=int(settings.seed) % 2**63,
     )
 

@@ -33,6 +33,7 @@ class Settings:
     timeout: float
     seed: int
     lineage: str  # shared by a buffer and all that are loaded from its checkpoints
+    folder: str | None = None  # on each shard's own machine
 
 
 class Block(NamedTuple):

@@ -127,7 +127,7 @@ def _describe(saved: Saved) -> dict[str, Any]:
     # A load starts new shards, which have no requests to account for.
     new = {"started": False, "recent": []}
     return {
-        "settings": vars(settings) | described,
+        "settings": {k: v for k, v in vars(settings).items() if k != "folder"} | described,
         "beta": saved.beta,
         "layout": saved.layout and plain.describe_layout(saved.layout),
         "shards": [

@@ -79,6 +79,7 @@ class Shard:
                 retention=settings.retention,
                 gamma=settings.gamma,
                 storage_dtypes=settings.storage_dtypes,
+                folder=settings.folder,
                 seed=int(seeds.generate_state(1, np.uint64)[0]),
             )
         self._store, self._applied = intake_of(self._buffer).store, saved.applied if saved else 0
@@ -91,7 +92,10 @@ class Shard:
         while saved := self._ledger.saved(self._index):
             try:
                 self._buffer = ReplayBuffer.load(
-                    saved.file, device=self._settings.device, retention=self._settings.retention
+                    saved.file,
+                    device=self._settings.device,
+                    retention=self._settings.retention,
+                    folder=self._settings.folder,
                 )
                 return saved
             except (OSError, ValueError) as error:

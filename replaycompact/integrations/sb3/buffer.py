@@ -19,10 +19,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
+from ... import disk
 from ...base import checks, devices
 from ...base.versions import Self, add_note
 from ...batch import Batch
 from ...buffer import ReplayBuffer
+from ...checkpoint.archive import PathLike
 from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
@@ -58,12 +60,14 @@ class PrioritizedReplayBuffer(StockAttributes):
         storage_device: Where the rows are kept. `"auto"` is the agent's GPU if they need under
             half of its free memory, and otherwise the host.
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`.
+        folder: Keep the rows in scratch files there, as `rc.ReplayBuffer` does.
         seed: For draws. By default it is drawn at first use from NumPy's global generator,
             which SB3 seeds.
     """
 
     _relabels = False  # whether it does a HerReplayBuffer's work
     _traces_dones = False
+    _folder: str | None = None
     _drawn: overrides.Draw | None = None
 
     n_envs: Any = Fixed("_history", _REBUILD)
@@ -99,6 +103,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         auto_priorities: bool = True,
         storage_device: torch.device | str = "auto",
         storage_dtypes: Mapping[str, torch.dtype] | None = None,
+        folder: PathLike | None = None,
         seed: int | None = None,
         **unknown: Any,
     ) -> None:
@@ -132,6 +137,8 @@ class PrioritizedReplayBuffer(StockAttributes):
             "storage_dtypes": storage_dtypes,
         } | ({} if gamma is None else {"gamma": gamma})
         self._seed = seed
+        # Not among the options, since a model that is loaded only to predict must not need it.
+        self._folder = None if folder is None else str(disk.FileAllocator(folder).folder)
         self._row_bytes = stock.held_bytes(self._probe(self._options, 0 if seed is None else seed))
         self._history = steps.History()
         # Each live batch's feedback, by the id of its keys. It refers back to this buffer, so a
@@ -184,7 +191,9 @@ class PrioritizedReplayBuffer(StockAttributes):
     def _writer(self) -> steps.Writer:
         # By now the networks have their memory, and a loaded buffer knows its new agent's device.
         device = self.storage_device
-        if device == "auto":
+        if device == "auto" and self._folder is not None:
+            device = "cpu"
+        elif device == "auto":
             device = options.storage_for(get_device(self.device), self._capacity, self._row_bytes)
         device = devices.resolve("storage_device", device)
         capacity = self._capacity if self._saved is None else self.n_envs
@@ -195,7 +204,13 @@ class PrioritizedReplayBuffer(StockAttributes):
             seed = int(np.random.randint(2**62, dtype=np.int64))
         try:
             replay = buffer_for(
-                ReplayBuffer, *self._spaces, capacity, device=device, seed=seed, **self._options
+                ReplayBuffer,
+                *self._spaces,
+                capacity,
+                device=device,
+                folder=self._folder,
+                seed=seed,
+                **self._options,
             )
         except MemoryError as error:
             add_note(error, "The capacity is the agent's buffer_size.")
@@ -455,4 +470,4 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _options=cloudpickle.loads(state["_options"]))
-        self._feedback = {}
+        self._feedback, self._folder = {}, disk.unpickled_folder(self._folder, None)

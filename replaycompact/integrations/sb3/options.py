@@ -30,8 +30,8 @@ def refuse_unknown(unknown: Mapping[str, Any]) -> None:
         raise TypeError(
             f"replay_buffer_kwargs has {dict(unknown)}. Pass only priority, retention, frames, "
             "n_steps, gamma, auto_priorities, storage_device, storage_dtypes, "
-            "handle_timeout_termination or seed, and for hindsight, HerReplayBuffer's options. "
-            "A policy's settings go inside it, as in "
+            "folder, handle_timeout_termination or seed, and for hindsight, HerReplayBuffer's "
+            "options. A policy's settings go inside it, as in "
             "priority={'alpha': 0.7}."
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...base import checks, optional
+from ...checkpoint.archive import PathLike
 from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention
 
@@ -46,6 +47,7 @@ def make_replay_buffer(
     device: torch.device | str = "cpu",
     ndim: int = 1,
     slice_len: int | None = None,
+    folder: PathLike | None = None,
     seed: int | None = None,
     backend: str | None = None,
     **options: Any,
@@ -55,7 +57,7 @@ def make_replay_buffer(
     Args:
         alpha, beta, eps: As in TorchRL's `PrioritizedSampler`; 0.6, 0.4 and 1e-8 by default.
         priority: In place of those three, such as `rc.LossAdjusted()`.
-        retention, device, ndim, seed, backend: As for `CompactingStorage`.
+        retention, device, ndim, folder, seed, backend: As for `CompactingStorage`.
         reduction: As for `CompactingSampler`.
         slice_len: Draw slices of this many consecutive steps. The default `retention` then has
             `run=4 * slice_len`.
@@ -88,6 +90,7 @@ def make_replay_buffer(
         ndim=ndim,
         priority=priority,
         retention=retention,
+        folder=folder,
         seed=seed,
         backend=backend,
     )

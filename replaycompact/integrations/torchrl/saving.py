@@ -12,6 +12,7 @@ from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
 from ...checkpoint import archive, stores
 from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import Snapshot, from_dict, parsing, whole
+from ...store.protocols import Allocator
 from .structure import Node, Structure
 from .table import FIRST_INDEX, Table
 from .trajectories import END_FIELDS
@@ -31,7 +32,7 @@ def capture(table: Table) -> Snapshot:
     return snapshot
 
 
-def restore(snapshot: Snapshot, choices: Choices) -> Table:
+def restore(snapshot: Snapshot, choices: Choices, allocator: Allocator) -> Table:
     with parsing(snapshot.origin):
         saved = snapshot.settings["torchrl"]
         nodes = {
@@ -41,7 +42,7 @@ def restore(snapshot: Snapshot, choices: Choices) -> Table:
         structure = Structure(nodes, list(saved["words"]))
         base = whole("base", saved["base"], FIRST_INDEX)
         by_env = bool(saved.get("by_env"))
-    store = stores.restore(snapshot, choices)
+    store = stores.restore(snapshot, choices, allocator)
     columns = {name for name, node in nodes.items() if node.kind in ("tensor", "text")}
     stored = set(store.layout.fields if store.layout else ()) - {*END_FIELDS}
     fits = (store.envs == 1 or by_env) and columns == stored
@@ -54,7 +55,8 @@ def restore(snapshot: Snapshot, choices: Choices) -> Table:
 
 
 def load_into(storage: Any, snapshot: Snapshot) -> None:
-    table = restore(snapshot, stores.choices_of(storage.table.store))
+    old = storage.table.store
+    table = restore(snapshot, stores.choices_of(old), old.allocator)
     storage.check_table(table, storage.slice_len, "The saved retention")
     saved, envs = table.store.state.capacity, table.store.envs
     if saved > storage.max_size:

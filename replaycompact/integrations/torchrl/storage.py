@@ -13,9 +13,12 @@ from torch.utils import _pytree as pytree
 from torchrl.data import Storage
 from torchrl.data.replay_buffers.utils import _reduce
 
+from ... import disk
 from ...base import checks, devices
+from ...checkpoint import stores
+from ...checkpoint.archive import PathLike
 from ...checkpoint.settings import Choices
-from ...checkpoint.snapshot import from_dict, to_dict
+from ...checkpoint.snapshot import from_dict
 from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention, run_of
 from ...store import RowStore
@@ -41,7 +44,7 @@ class CompactingStorage(Storage):
             entry of the first axis is a row.
         priority: By default `rc.Proportional(eps=1e-8, normalize="buffer")`, as TorchRL has it.
         retention: What stays when it fills, by default as in `rc.ReplayBuffer`.
-        device, seed, backend: As for `rc.ReplayBuffer`.
+        device, folder, seed, backend: As for `rc.ReplayBuffer`.
     """
 
     _default_checkpointer = saving.Checkpointer
@@ -57,6 +60,7 @@ class CompactingStorage(Storage):
         ndim: int = 1,
         priority: Priority | None = None,
         retention: Retention | None = None,
+        folder: PathLike | None = None,
         seed: int | None = None,
         backend: str | None = None,
     ) -> None:
@@ -64,8 +68,12 @@ class CompactingStorage(Storage):
         self.ndim = checks.integer("ndim", ndim, 1, 2, ", or flatten the batches")
         priority = Proportional(eps=1e-8, normalize="buffer") if priority is None else priority
         retention = default_retention() if retention is None else retention
+        allocator = disk.allocator_for(folder)
+        store = RowStore(
+            max_size, 1, device, priority, retention, seed, backend, allocator=allocator
+        )
         # The rows. It is for the sampler, the writer and the checkpointer, and not for programs.
-        self.table = Table(RowStore(max_size, 1, device, priority, retention, seed, backend))
+        self.table = Table(store)
         self.device = self.table.store.device
         self._attaching: Any = None
         super().__init__(max_size)
@@ -217,7 +225,7 @@ class CompactingStorage(Storage):
 
     def state_dict(self) -> dict[str, Any]:
         with self.table.store.lock:
-            return to_dict(saving.capture(self.table))
+            return stores.state_dict(self.table.store, saving.capture(self.table))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         saving.load_into(self, saving.from_state(state_dict))
@@ -230,12 +238,15 @@ class CompactingStorage(Storage):
         state = {name: value for name, value in vars(self).items() if not name.endswith("_value")}
         table = self.state_dict(), Choices(store.device, None, store.backend, store.retention)
         del state["table"]
-        return state | {"_table": table, "_rng": None}
+        return state | {"_table": table, "_folder": disk.folder_of(store), "_rng": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved, choices = state["_table"]
-        state = {name: value for name, value in state.items() if name not in ("_table", "_drawn")}
-        super().__setstate__(state | {"table": saving.restore(from_dict(saved), choices)})
+        allocator = disk.allocator_for(disk.unpickled_folder(state.get("_folder"), choices.device))
+        state = {k: v for k, v in state.items() if k not in ("_table", "_folder", "_drawn")}
+        super().__setstate__(
+            state | {"table": saving.restore(from_dict(saved), choices, allocator)}
+        )
 
     def __repr__(self) -> str:
         store = self.table.store
@@ -330,7 +341,16 @@ def _table_by_env(storage: CompactingStorage, envs: int) -> Table:
 
 
 def _like(old: RowStore, capacity: int, envs: int, seed: int) -> RowStore:
-    store = RowStore(capacity, envs, old.device, old.priority, old.retention, seed, old.backend)
+    store = RowStore(
+        capacity,
+        envs,
+        old.device,
+        old.priority,
+        old.retention,
+        seed,
+        old.backend,
+        allocator=old.allocator,
+    )
     store.set_beta(old.beta)
     return store
 
