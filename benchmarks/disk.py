@@ -25,7 +25,7 @@ import psutil
 import torch
 
 import replaycompact as rc
-from replaycompact.disk import allocator
+from replaycompact.disk import advice
 
 from .harness import Contender, Report, Timing, at_least, at_most
 
@@ -65,20 +65,23 @@ def cached_steps(report: Report, case: str, folder: Path) -> None:
     """Add, sample and update. Each turn follows a write-back, as the system makes every so often.
 
     After one, the first write to each page faults again, which is the cost of a cached file.
+    Batches are refilled, since allocating large ones would take most of both times.
     """
     (width, envs, size), nbytes = ROWS[case], 8e6 if report.small else 5e8
     obs, reward = torch.randint(256, (envs, width), dtype=torch.uint8), torch.rand(envs)
     values = obs, reward, reward, obs, reward > 2
     buffers = {"memory": filled(case, nbytes, None), "folder": filled(case, nbytes, folder)}
 
-    def step(buffer: rc.ReplayBuffer, errors: Any) -> None:
+    def step(buffer: rc.ReplayBuffer, batch: rc.Batch, errors: Any) -> None:
         buffer.add(*values)
-        buffer.update_priorities(buffer.sample(size).key, next(errors))
+        buffer.update_priorities(buffer.sample(size, out=batch).key, next(errors))
 
     errors, calls = torch.rand(61, size).unbind(), 2 if report.small else 100
     contenders = {
         f"step, {name}": Contender(
-            partial(step, buffer, itertools.cycle(errors)), partial(write_back, folder), calls
+            partial(step, buffer, buffer.sample(size), itertools.cycle(errors)),
+            partial(write_back, folder),
+            calls,
         )
         for name, buffer in buffers.items()
     }
@@ -92,10 +95,10 @@ def uncached_draws(report: Report, case: str, folder: Path) -> None:
     buffer = filled(case, 8e6 if report.small else 5e8, folder)
 
     def draw(narrow: float) -> None:
-        with mock.patch.object(allocator, "NARROW_ROW_BYTES", narrow):
+        with mock.patch.object(advice, "NARROW_ROW_BYTES", narrow):
             buffer.sample(32)
 
-    limits = {"ours": allocator.NARROW_ROW_BYTES, "reading ahead": 0, "not reading ahead": 2**62}
+    limits = {"ours": advice.NARROW_ROW_BYTES, "reading ahead": 0, "not reading ahead": 2**62}
     contenders = {
         f"uncached draw, {name}": Contender(partial(draw, limit), partial(forget, folder))
         for name, limit in limits.items()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import errno
-import mmap
 import os
 import shutil
+import sys
 import warnings
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,11 +18,9 @@ from torch import Tensor
 from ..store import RowStore, memory
 from ..store.protocols import Allocator
 from . import files, forks
+from .advice import PageAdvice
 
 _NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
-# Where a page is not cached, the system reads hundreds of kilobytes around it. That suits wide
-# rows, and whatever goes through a file in order, but is wasted on a draw of rows up to this size.
-NARROW_ROW_BYTES = 1 << 15
 
 
 class FileAllocator:
@@ -31,8 +28,7 @@ class FileAllocator:
 
     def __init__(self, folder: Any) -> None:
         self.folder = Path(checked_name(folder)).expanduser().resolve()
-        self._mappings: list[weakref.ref[mmap.mmap]] = []
-        self._reads_ahead = True
+        self.advice = PageAdvice() if sys.platform == "linux" else None
 
     def attach(self, store: RowStore) -> None:
         if store.device.type != "cpu":
@@ -69,20 +65,11 @@ class FileAllocator:
             if nbytes > free:
                 raise OSError(errno.ENOSPC, f"only {free:,} are free")
             mapping = files.mapped(self.folder, nbytes)
-        self._mappings = [
-            *(ref for ref in self._mappings if ref() is not None),
-            weakref.ref(mapping),
-        ]
         with torch.inference_mode(False):
-            return torch.frombuffer(mapping, dtype=torch.uint8)
-
-    def advise(self, row_bytes: int) -> None:
-        narrow = 0 < row_bytes <= NARROW_ROW_BYTES
-        if (narrow or not self._reads_ahead) and hasattr(mmap, "MADV_RANDOM"):
-            self._reads_ahead = not narrow
-            for ref in self._mappings:
-                if (mapping := ref()) is not None:
-                    mapping.madvise(mmap.MADV_RANDOM if narrow else mmap.MADV_NORMAL)
+            array = torch.frombuffer(mapping, dtype=torch.uint8)
+        if self.advice is not None:
+            self.advice.watch(array.data_ptr(), mapping)
+        return array
 
     def _free_bytes(self) -> int:
         with self._explained("it cannot be used as one"):

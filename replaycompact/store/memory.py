@@ -13,6 +13,8 @@ from . import cgroups
 # few bytes more, which are left out so that nothing that would fit is refused.
 BOOKKEEPING_BYTES = 8 + 4 + 4 + 8 + 2 + 4
 
+advice = None
+
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
@@ -40,10 +42,6 @@ def require(capacity: int, row_bytes: int, device: torch.device) -> None:
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
     return zeros(nbytes, torch.uint8, device)
-
-
-def advise(row_bytes: int) -> None:
-    """Memory needs no warning, so a store does not even call this."""
 
 
 def has_fast_kernels(device: torch.device) -> bool:

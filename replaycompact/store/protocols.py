@@ -51,8 +51,22 @@ class RowSink(Protocol):
         """Take the rows as `release` would step by step, and commit the run: both or neither."""
 
 
+class Advice(Protocol):
+    """Hears what a store is about to do, for an allocator whose memory can be got ready."""
+
+    def before_draw(self, row_bytes: int) -> None:
+        """Rows that are served with this many bytes will be read at random, until `after_draw`."""
+
+    def after_draw(self) -> None: ...
+
+    def before_write(self, state: State, steps: int) -> None: ...
+
+
 class Allocator(Protocol):
     """Where rows live. The default is the module `memory`, which uses the device's own."""
+
+    @property
+    def advice(self) -> Advice | None: ...
 
     def attach(self, store: RowStore) -> None:
         """Called by each new store that will use it, which it may refuse."""
@@ -62,9 +76,6 @@ class Allocator(Protocol):
 
     def allocate(self, nbytes: int, device: torch.device) -> Tensor:
         """Flat uint8 zeros, which start on a cache line."""
-
-    def advise(self, row_bytes: int) -> None:
-        """Rows that are served with this many bytes are about to be drawn. With 0, that is over."""
 
 
 class Codec(Protocol):

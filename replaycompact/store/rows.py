@@ -357,6 +357,8 @@ class RowStore:
 
     def _append(self, write: Write) -> None:
         self.steps_written += write.steps or 1
+        if advice := self.allocator.advice:
+            advice.before_write(self.state, write.steps or 1)
         self.kernels.write(self.state, write)
         self._has_rows |= write.order is None
         if write.errors is not None and self._counters is not None:
@@ -516,8 +518,8 @@ class RowStore:
             if self._on_gpu:
                 self._capturing()
             draw, state = self.kernels.sample, self.state
-            if advised := self.allocator is not memory:
-                self.allocator.advise(self.require_rows().served.row_bytes)
+            if advice := self.allocator.advice:
+                advice.before_draw(self.require_rows().served.row_bytes)
             if self.codec is None:
                 draw(state, columns, weight, key, beta)
             else:
@@ -528,8 +530,8 @@ class RowStore:
                     lambda out: draw(state, out, weight, key, beta),
                     often=True,
                 )
-            if advised:
-                self.allocator.advise(0)
+            if advice:
+                advice.after_draw()
 
     def update(self, keys: Any, td_error: Any) -> None:
         keys, errors, count = inputs.updates_of(keys, td_error, self.device)

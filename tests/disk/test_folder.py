@@ -364,17 +364,37 @@ def test_a_forked_child_neither_holds_the_space_nor_frees_it(folder):
         process.join()
 
 
-@pytest.mark.parametrize(("width", "narrow"), [(100, True), (10_000, False)])
-def test_reading_ahead_stops_only_while_narrow_rows_are_drawn(width, narrow, folder, monkeypatch):
-    advice = []
+# Advice to the system
+
+
+@pytest.fixture
+def advice(monkeypatch):
+    given = []
 
     class Spy(mmap.mmap):
-        def madvise(self, option):
-            advice.append(option)
-            super().madvise(option)
+        def madvise(self, *arguments):
+            given.append(arguments)
+            super().madvise(*arguments)
 
     monkeypatch.setattr(mmap, "mmap", Spy)
+    return given
+
+
+@pytest.mark.parametrize(("width", "narrow"), [(100, True), (10_000, False)])
+def test_reading_ahead_stops_only_while_narrow_rows_are_drawn(width, narrow, folder, advice):
     buffer = rc.ReplayBuffer(10, folder=folder)
     buffer.extend(*steps(20, width))
+    advice.clear()
     buffer.sample(4)
-    assert advice == [mmap.MADV_RANDOM, mmap.MADV_NORMAL] * narrow
+    assert advice == [(mmap.MADV_RANDOM,), (mmap.MADV_NORMAL,)] * narrow
+
+
+def test_each_block_is_unmapped_once_a_lap_and_keeps_its_rows(folder, advice):
+    options = {"retention": rc.KeepNewest(), "seed": 0}
+    buffers = [rc.ReplayBuffer(25, folder=place, **options) for place in (folder, None)]
+    data = steps(50, 40_000)  # 25 rows of 320 kB lie in four blocks
+    for step in range(50):
+        for buffer in buffers:
+            buffer.add(*(array[:, step] for array in data))
+        assert_same(*(buffer.contents() for buffer in buffers))
+    assert advice == [(mmap.MADV_DONTNEED, block * 2**21, 2**21) for block in range(4)] * 2

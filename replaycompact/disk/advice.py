@@ -1,0 +1,60 @@
+"""Telling Linux how the files are about to be used. It changes speed, and never what is read."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+
+from ..kernels.state import State
+
+# Where a page is not cached, the system reads hundreds of kilobytes around it. That suits wide
+# rows, and whatever goes through a file in order, but is wasted on a draw of rows up to this size.
+NARROW_ROW_BYTES = 1 << 16
+_BLOCK_BYTES = 1 << 21  # the most that the page cache holds as one piece
+
+
+class PageAdvice:
+    """An `Advice` for the mappings of one allocator."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[int, weakref.ref[mmap.mmap]] = {}  # by address
+        self._reads_ahead = True
+        self._steps_prepared = 0
+
+    def watch(self, address: int, mapping: mmap.mmap) -> None:
+        alive = {at: ref for at, ref in self._mappings.items() if ref() is not None}
+        self._mappings = alive | {address: weakref.ref(mapping)}
+
+    def before_draw(self, row_bytes: int) -> None:
+        if row_bytes <= NARROW_ROW_BYTES:
+            self._reads_ahead = False
+            self._advise_all(mmap.MADV_RANDOM)
+
+    def after_draw(self) -> None:
+        if not self._reads_ahead:
+            self._advise_all(mmap.MADV_NORMAL)
+            self._reads_ahead = True
+
+    def _advise_all(self, advice: int) -> None:
+        for ref in self._mappings.values():
+            if (mapping := ref()) is not None:
+                mapping.madvise(advice)
+
+    def before_write(self, state: State, steps: int) -> None:
+        """Unmap the blocks that the next rows go to. Their contents stay in the page cache.
+
+        A page that has been written back to disk is mapped read-only, so writing over old rows
+        would fault every 4 kB. Where nothing is mapped, one fault maps a whole cached piece.
+        """
+        self._steps_prepared -= steps
+        if self._steps_prepared >= 0:
+            return
+        step_bytes = state.envs * state.row_bytes
+        slot = int(state.counts.max()) % state.slots if state.ring else int(state.lengths.max())
+        ahead = min(max(steps, _BLOCK_BYTES // step_bytes), state.slots - slot)
+        self._steps_prepared = ahead - steps
+        start, end = (
+            -(-at * step_bytes // _BLOCK_BYTES) * _BLOCK_BYTES for at in (slot, slot + ahead)
+        )
+        if start < end and (mapping := self._mappings[state.rows.data_ptr()]()) is not None:
+            mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
