@@ -6,7 +6,7 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 CORE_TESTS := tests $(addprefix --ignore=tests/,benchmarks test_gpu_check.py test_notebooks.py \
 	integrations/ray integrations/torchrl)
 
-.PHONY: demo test test-slow test-oldest test-py313 bench notebooks rerun-notebooks gpu-check
+.PHONY: demo test test-slow test-oldest test-py313 bench study notebooks rerun-notebooks gpu-check
 
 demo: .venv/with-cleanrl
 	$(BIN)/python integrations/cleanrl/dqn.py
@@ -26,6 +26,9 @@ test-oldest test-py313: test-%: .venv-%/installed
 
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks
+
+study: .venv/with-study
+	$(BIN)/python -m benchmarks.study
 
 notebooks: .venv/with-notebooks
 	$(BIN)/jupyter lab --ip=127.0.0.1 --LabApp.default_url=/lab/tree/notebooks/tour.ipynb $(JUPYTER_FLAGS)

@@ -1,0 +1,119 @@
+"""Train several cohorts at once, so that one's envs step while another's networks learn."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import sys
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+
+import torch
+
+import replaycompact as rc
+
+from . import results
+from .cohort import Cohort, train_alone
+from .phases import SEEDS
+from .processes import cores, prepare_learner
+
+RUNS_A_WORKER = 3
+# Guesses at the seconds of `Cohort.work` done in a second by each core, until there are records.
+FIRST_PACE = {"cuda": 0.5, "cpu": 0.03}
+
+
+def pace(folder: Path, device: str) -> float:
+    """The `Cohort.work` done in a second, by the folder's cohorts on that kind of device."""
+    shares = [
+        record["schedule"]
+        for phase in SEEDS
+        for record in results.records(folder, phase)
+        if record.get("schedule", {}).get("device") == device
+    ]
+    if not shares:
+        return FIRST_PACE[device] * cores()
+    return sum(each["work"] for each in shares) / sum(each["seconds"] for each in shares)
+
+
+@dataclass
+class _Started:
+    """`seconds` is its share of the time so far: the cohorts that run at once split it evenly."""
+
+    cohort: Cohort
+    seconds: float = 0.0
+
+
+class Schedule:
+    """
+    Args:
+        deadline: On the `monotonic` clock. No cohort starts if it is predicted to end later.
+    """
+
+    def __init__(
+        self, folder: Path, device: str, *, at_once: int, graphs: bool, deadline: float = math.inf
+    ) -> None:
+        self._folder, self._device, self._graphs = folder, device, graphs
+        self._at_once, self._deadline = at_once, deadline
+        context = multiprocessing.get_context("spawn")
+        self._learners = ProcessPoolExecutor(at_once, context, prepare_learner)
+
+    def close(self) -> None:
+        self._learners.shutdown(cancel_futures=True)
+
+    def run(self, phase: str, cohorts: Sequence[Cohort]) -> bool:
+        """Whether all were trained and saved. One that fails does not stop the others."""
+        waiting = sorted((each for each in cohorts if each.runs), key=lambda each: -each.work)
+        if waiting:
+            for _ in waiting[: self._at_once]:
+                self._learners.submit(cores)  # starts a learner, which imports meanwhile
+            _compile_kernels()
+        running: dict[Future[results.Record], _Started] = {}
+        whole = True
+        while waiting or running:
+            if waiting and len(running) < self._at_once:
+                cohort = waiting.pop(0)
+                if self._would_be_late([*running.values(), _Started(cohort)]):
+                    print(f"{cohort.trial}: not started, since it would be late.", flush=True)
+                    whole = False
+                else:
+                    running[self._start(cohort)] = _Started(cohort)
+                continue
+            before = monotonic()
+            finished, _ = wait(running, return_when=FIRST_COMPLETED)
+            for each in running.values():
+                each.seconds += (monotonic() - before) / len(running)
+            for future in finished:
+                whole &= self._save(phase, future, running.pop(future))
+        return whole
+
+    def _would_be_late(self, started: Sequence[_Started]) -> bool:
+        rate = pace(self._folder, self._device)
+        left = sum(max(each.cohort.work / rate - each.seconds, 0) for each in started)
+        return monotonic() + left > self._deadline
+
+    def _start(self, cohort: Cohort) -> Future[results.Record]:
+        # On a CPU the networks take nearly all the time, so more workers would gain nothing.
+        wanted = math.ceil(len(cohort.runs) / RUNS_A_WORKER) if self._device == "cuda" else 1
+        workers = min(wanted, cores())
+        return self._learners.submit(train_alone, cohort, self._device, workers, self._graphs)
+
+    def _save(self, phase: str, future: Future[results.Record], started: _Started) -> bool:
+        if error := future.exception():
+            print(f"{started.cohort.trial} failed:", file=sys.stderr)
+            traceback.print_exception(error)
+            return False
+        share = {"device": self._device, "work": started.cohort.work, "seconds": started.seconds}
+        results.save(self._folder, phase, future.result() | {"schedule": share})
+        return True
+
+
+def _compile_kernels() -> None:
+    """Once, here, or with a cold cache every worker would compile them for itself."""
+    buffer, row = rc.ReplayBuffer(8, retention=rc.KeepTop(half_life=1)), torch.zeros(1)
+    for _ in range(9):
+        buffer.add(row, row, row, row, row.bool())
+    buffer.update_priorities(buffer.sample(1).key, row)

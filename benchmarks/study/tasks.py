@@ -1,0 +1,70 @@
+"""The tasks, and how long and how hard an agent trains on each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+MINATAR = "MinAtar/"
+
+
+@dataclass(frozen=True)
+class Training:
+    """In a *turn*, each env of a run takes one step, and the run draws once from its buffer.
+
+    Args:
+        updates: Gradient steps in a turn, each on `batch` rows of the draw.
+        target_share: How far the target networks move after each turn.
+        warmup: Turns of random actions before the first draw.
+    """
+
+    envs: int
+    updates: int
+    target_share: float
+    batch: int = 128
+    learning_rate: float = 1e-3
+    gamma: float = 0.99
+    warmup: int = 64
+
+    @property
+    def draw(self) -> int:
+        return self.updates * self.batch
+
+
+DISCRETE = Training(envs=32, updates=2, target_share=0.04)
+CONTINUOUS = Training(envs=16, updates=8, target_share=0.04)
+
+
+@dataclass(frozen=True)
+class Task:
+    """
+    Args:
+        env: `MinAtar/` and a game, or a Gymnasium id.
+        steps: Transitions in a run, over all its envs.
+        ladder: The buffer sizes that sizing may give it, smallest first.
+        cost: CPU microseconds of env and buffer for each transition. Only for predicting times.
+    """
+
+    env: str
+    training: Training
+    steps: int
+    ladder: tuple[int, ...] = ()
+    cost: float = 100
+
+    @property
+    def turns(self) -> int:
+        return self.steps // self.training.envs
+
+
+# More memory is known not to help in the first two, which are here to catch harm at that size.
+TASKS = {
+    "Breakout": Task(MINATAR + "breakout", DISCRETE, 400_000, (5120,), 10),
+    "Space Invaders": Task(MINATAR + "space_invaders", DISCRETE, 400_000, (5120,), 20),
+    "Freeway": Task(MINATAR + "freeway", DISCRETE, 400_000, (512, 5120), 16),
+    "HalfCheetah": Task("HalfCheetah-v5", CONTINUOUS, 64_000, (256, 2560), 85),
+    "InvertedDoublePendulum": Task(
+        "InvertedDoublePendulum-v5", CONTINUOUS, 52_000, (256, 2560), 100
+    ),
+    "Reacher": Task("Reacher-v5", CONTINUOUS, 52_000, (256, 2560), 70),
+    "Pusher": Task("Pusher-v5", CONTINUOUS, 52_000, (256, 2560), 95),
+    "Hopper": Task("Hopper-v5", CONTINUOUS, 52_000, (256, 2560), 175),
+}
