@@ -19,6 +19,9 @@ from .networks import MinAtarNetwork, mlp
 from .tasks import Training
 
 WIDTH = 256
+# On the square of the actor's output before tanh. Without it, the first critics' guesses can push
+# tanh to where it has no gradient, and the actor never recovers.
+SATURATION_PENALTY = 0.01
 
 # A draw of every run, as `[runs, rows, ...]` by field.
 Rows = Mapping[str, Tensor]
@@ -88,14 +91,14 @@ class TD3:
         self, spaces: Spaces, training: Training, seeds: Sequence[int], device: torch.device
     ) -> None:
         rngs = [np.random.default_rng(seed) for seed in seeds]
-        actor = mlp(rngs, spaces.width, WIDTH, WIDTH, spaces.actions).append(nn.Tanh())
+        actor = mlp(rngs, spaces.width, WIDTH, WIDTH, spaces.actions)
         critics = mlp(rngs * 2, spaces.width + spaces.actions, WIDTH, WIDTH, 1)
         self.actor = Trained(actor, training, device)
         self.critic, self._batch = Trained(critics, training, device), training.batch
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
-        return self.actor.online(obs)
+        return self.actor.online(obs).tanh()
 
     def learn(self, rows: Rows) -> Tensor:
         """A step of the critics on each batch, and of the actor on every other one.
@@ -103,7 +106,7 @@ class TD3:
         Returns the larger of each row's two |TD errors|, from before its step.
         """
         smoothing = (0.2 * rows["noise"]).clamp(-0.5, 0.5)
-        next_action = (self.actor.target(rows["next_obs"]) + smoothing).clamp(-1, 1)
+        next_action = (self.actor.target(rows["next_obs"]).tanh() + smoothing).clamp(-1, 1)
         ahead = self.critic.target(_twice(torch.cat([rows["next_obs"], next_action], 2)))
         targets = rows["reward"] + rows["discount"] * _by_twin(ahead).amin(0)
         pairs = _twice(torch.cat([rows["obs"], rows["action"]], 2))
@@ -121,8 +124,9 @@ class TD3:
 
     def _improve(self, obs: Tensor) -> None:
         self.critic.online.requires_grad_(False)
-        value = self.critic.online(torch.cat([obs, self.actor.online(obs)], 2))
-        self.actor.descend(value.sum() / -self._batch)
+        raw = self.actor.online(obs)
+        value = self.critic.online(torch.cat([obs, raw.tanh()], 2))
+        self.actor.descend((SATURATION_PENALTY * raw.square().sum() - value.sum()) / self._batch)
         self.critic.online.requires_grad_(True)
 
 

@@ -23,9 +23,9 @@ class Arm:
 class KeepTopOfEachKind(rc.Retention):
     """`KeepTop(half_life=1)`, but a row is ranked only against those of its own kind.
 
-    The bias phase shows that ranking by error hoards terminal and rewarded rows, which makes such
-    outcomes look likelier than they are, and importance weights do not correct for that. Here every
-    kind loses about the same share at a compaction, so the buffer keeps the stream's makeup.
+    The bias phase shows that ranking by error hoards Breakout's terminal rows, even with a
+    half-life. That makes dying look likelier than it is, and importance weights do not correct for
+    it. Here terminal, rewarded and other rows each lose about the same share at a compaction.
     """
 
     def score(self, rows: rc.Rows) -> Tensor:

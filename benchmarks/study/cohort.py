@@ -103,3 +103,9 @@ def train_alone(cohort: Cohort, device_name: str, workers: int, graphs: bool) ->
     torch.set_flush_denormal(True)  # Adam's moments of dead units would slow a CPU severalfold
     torch.set_float32_matmul_precision("high" if device_name == "cuda" else "highest")  # TF32
     return train(cohort, device_name, workers, graphs)
+
+
+def warm_up(env: str, device_name: str) -> None:
+    """Do the imports and start the device, which takes a new learner some seconds."""
+    envs.make(env)
+    torch.optim.Adam([torch.zeros(1, device=device_name)])

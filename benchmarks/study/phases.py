@@ -25,7 +25,7 @@ MAX_SEEDS = 100
 STUDY = "bias", "sizing", "choosing", "confirming"
 
 BIAS_ARMS = OLD_DEFAULT, "KeepTop(half_life=1)", "KeepRandom(half_life=1)"
-BIAS_ROWS = {"Breakout": 5120, "InvertedDoublePendulum": 1280}
+BIAS_ROWS = {"Breakout": 5120}
 CHOOSING = "Breakout", "Freeway", "HalfCheetah", "InvertedDoublePendulum"
 
 

@@ -17,13 +17,13 @@ import torch
 import replaycompact as rc
 
 from . import results
-from .cohort import Cohort, train_alone
+from .cohort import Cohort, train_alone, warm_up
 from .phases import SEEDS
 from .processes import cores, prepare_learner
 
-RUNS_A_WORKER = 3
+RUNS_A_WORKER = 2
 # Guesses at the seconds of `Cohort.work` done in a second by each core, until there are records.
-FIRST_PACE = {"cuda": 0.5, "cpu": 0.03}
+FIRST_PACE = {"cuda": 0.55, "cpu": 0.06}
 
 
 def pace(folder: Path, device: str) -> float:
@@ -66,11 +66,13 @@ class Schedule:
 
     def run(self, phase: str, cohorts: Sequence[Cohort]) -> bool:
         """Whether all were trained and saved. One that fails does not stop the others."""
-        waiting = sorted((each for each in cohorts if each.runs), key=lambda each: -each.work)
+        # Turns follow one another, so a cohort with many would be left running alone at the end.
+        waiting = [each for each in cohorts if each.runs]
+        waiting.sort(key=lambda each: (each.task.turns, each.work), reverse=True)
         if waiting:
-            for _ in waiting[: self._at_once]:
-                self._learners.submit(cores)  # starts a learner, which imports meanwhile
-            _compile_kernels()
+            for cohort in waiting[: self._at_once]:
+                self._learners.submit(warm_up, cohort.task.env, self._device)
+            _compile_kernels(waiting[0])
         running: dict[Future[results.Record], _Started] = {}
         whole = True
         while waiting or running:
@@ -111,9 +113,11 @@ class Schedule:
         return True
 
 
-def _compile_kernels() -> None:
+def _compile_kernels(cohort: Cohort) -> None:
     """Once, here, or with a cold cache every worker would compile them for itself."""
-    buffer, row = rc.ReplayBuffer(8, retention=rc.KeepTop(half_life=1)), torch.zeros(1)
+    ring = all(isinstance(arm.retention, rc.KeepNewest) for arm in cohort.arms.values())
+    buffer = rc.ReplayBuffer(8, retention=rc.KeepNewest() if ring else rc.KeepTop())
+    row = torch.zeros(1)
     for _ in range(9):
         buffer.add(row, row, row, row, row.bool())
     buffer.update_priorities(buffer.sample(1).key, row)

@@ -57,14 +57,14 @@ class Task:
 
 # More memory is known not to help in the first two, which are here to catch harm at that size.
 TASKS = {
-    "Breakout": Task(MINATAR + "breakout", DISCRETE, 400_000, (5120,), 10),
-    "Space Invaders": Task(MINATAR + "space_invaders", DISCRETE, 400_000, (5120,), 20),
-    "Freeway": Task(MINATAR + "freeway", DISCRETE, 400_000, (512, 5120), 16),
-    "HalfCheetah": Task("HalfCheetah-v5", CONTINUOUS, 64_000, (256, 2560), 85),
+    "Breakout": Task(MINATAR + "breakout", DISCRETE, 400_000, (5120,), 14),
+    "Space Invaders": Task(MINATAR + "space_invaders", DISCRETE, 256_000, (5120,), 58),
+    "Freeway": Task(MINATAR + "freeway", DISCRETE, 400_000, (512, 5120), 22),
+    "HalfCheetah": Task("HalfCheetah-v5", CONTINUOUS, 64_000, (256, 2560), 103),
     "InvertedDoublePendulum": Task(
-        "InvertedDoublePendulum-v5", CONTINUOUS, 52_000, (256, 2560), 100
+        "InvertedDoublePendulum-v5", CONTINUOUS, 64_000, (256, 2560), 133
     ),
-    "Reacher": Task("Reacher-v5", CONTINUOUS, 52_000, (256, 2560), 70),
-    "Pusher": Task("Pusher-v5", CONTINUOUS, 52_000, (256, 2560), 95),
-    "Hopper": Task("Hopper-v5", CONTINUOUS, 52_000, (256, 2560), 175),
+    "Reacher": Task("Reacher-v5", CONTINUOUS, 52_000, (256, 2560), 100),
+    "Pusher": Task("Pusher-v5", CONTINUOUS, 52_000, (256, 2560), 137),
+    "Hopper": Task("Hopper-v5", CONTINUOUS, 52_000, (256, 2560), 215),
 }

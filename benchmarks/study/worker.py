@@ -82,7 +82,7 @@ def _serve(
         os.nice(5)  # a learner that waits for a core leaves the device idle
     torch.set_num_threads(1)
     try:
-        shared = {}
+        shared: dict[str, torch.Tensor] = {}
         for block in exchange.to_learner, exchange.to_workers:
             shared |= block.views(block.shared())
         runs = {

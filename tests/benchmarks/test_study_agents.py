@@ -132,7 +132,8 @@ def test_td3_takes_the_steps_of_a_plain_one():
             assert_close(errors[1, batch], torch.maximum(gaps[0].abs(), gaps[1].abs()))
             for q, gap in zip(critics, gaps, strict=True):
                 q.descend((b["weight"] * gap**2).mean())
-        actor.descend(-critics[0].online(torch.cat([b["obs"], actor.online(b["obs"])], 1)).mean())
+        value = critics[0].online(torch.cat([b["obs"], actor.online(b["obs"])], 1))
+        actor.descend(0.01 * (actor.online[:-1](b["obs"]) ** 2).sum(1).mean() - value.mean())
         for each in actor, *critics:
             each.move_target_and_compare()
     assert_close(agent.act(rows["obs"])[1], actor.online(own["obs"]))
