@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         help="save here, and skip the runs that are here already (default: "
         f"benchmarks/results/study, or {OWN_RESULTS} with --task)",
     )
-    add("--phase", nargs="+", choices=phases.STUDY, help="only these (default: all, in order)")
+    add("--phase", action="append", choices=phases.STUDY, help="only this one; may be repeated")
     add("--seeds", type=int, help="for each arm, in place of the phase's own number")
     add("--minutes", type=float, help="start no cohort that is predicted to end after this")
     add(

@@ -74,15 +74,17 @@ class Schedule:
                 self._learners.submit(warm_up, cohort.task.env, self._device)
             _compile_kernels(waiting[0])
         running: dict[Future[results.Record], _Started] = {}
-        whole = True
+        # The pace is not revised on the way: the first cohorts to finish are not typical ones.
+        whole, rate, end = True, pace(self._folder, self._device), monotonic()
         while waiting or running:
             if waiting and len(running) < self._at_once:
                 cohort = waiting.pop(0)
-                if self._would_be_late([*running.values(), _Started(cohort)]):
+                later = max(end, monotonic()) + cohort.work / rate
+                if later > self._deadline:
                     print(f"{cohort.trial}: not started, since it would be late.", flush=True)
                     whole = False
                 else:
-                    running[self._start(cohort)] = _Started(cohort)
+                    running[self._start(cohort)], end = _Started(cohort), later
                 continue
             before = monotonic()
             finished, _ = wait(running, return_when=FIRST_COMPLETED)
@@ -91,11 +93,6 @@ class Schedule:
             for future in finished:
                 whole &= self._save(phase, future, running.pop(future))
         return whole
-
-    def _would_be_late(self, started: Sequence[_Started]) -> bool:
-        rate = pace(self._folder, self._device)
-        left = sum(max(each.cohort.work / rate - each.seconds, 0) for each in started)
-        return monotonic() + left > self._deadline
 
     def _start(self, cohort: Cohort) -> Future[results.Record]:
         # On a CPU the networks take nearly all the time, so more workers would gain nothing.
