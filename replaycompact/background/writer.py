@@ -104,12 +104,11 @@ class BackgroundWriter(FixedSettings):
         seen = nest.flatten(layout.fields["obs"].spec, "obs", values["obs"])
         device = inputs.as_tensor("obs", seen[0]).device if seen else buffer.device
         arrays, names = layout.sources(values, lead, device), list(values)
-        for name, value, dtype in (
-            ("td_error", td_error, torch.float32),
-            ("mask", mask, torch.bool),
-        ):
-            if value is not None:
-                arrays.append(inputs.numbers(name, value, lead, dtype, device))
+        td_error, mask = inputs.errors_and_mask(td_error, mask, lead, device)
+        intake.check_rewards(arrays[-1], mask)
+        for name, array in (("td_error", td_error), ("mask", mask)):
+            if array is not None:
+                arrays.append(array)
                 names.append(name)
         method = buffer.add if steps is None else buffer.extend
         self._send(partial(_call_with_nested, method, layout, names, lead), arrays)

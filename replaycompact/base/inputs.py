@@ -62,12 +62,19 @@ def _plain(name: str, tensor: Tensor) -> Tensor:
     raise not_memory(name, tensor)
 
 
-def _hides_entries(value: Any) -> bool:
+def hides_entries(value: Any) -> bool:
     if isinstance(value, list):
         # Checking the types first spares a long list of numbers a call for each.
         nested = not {float, int, bool}.issuperset(map(type, value))
-        return nested and any(map(_hides_entries, value))
+        return nested and any(map(hides_entries, value))
     return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+
+
+def hidden_entries(name: str) -> ValueError:
+    return ValueError(
+        f"{name} is a masked array with hidden entries, which would be stored as if they were "
+        f"real. Pass {name}.filled(0), and keep its mask as a field of its own."
+    )
 
 
 def as_tensor(name: str, value: Any) -> Tensor:
@@ -83,11 +90,8 @@ def as_tensor(name: str, value: Any) -> Tensor:
                 pass  # a reversed axis or foreign byte order, which the copy below mends
     elif isinstance(value, Tensor):
         return _plain(name, value)
-    elif _hides_entries(value):
-        raise ValueError(
-            f"{name} is a masked array with hidden entries, which would be stored as if they were "
-            f"real. Pass {name}.filled(0), and keep its mask as a field of its own."
-        )
+    elif hides_entries(value):
+        raise hidden_entries(name)
     elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return torch.from_dlpack(value)
     elif isinstance(value, list) and value and all(isinstance(v, Tensor) for v in value):
@@ -105,10 +109,13 @@ def as_tensor(name: str, value: Any) -> Tensor:
         ) from error
 
 
-def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(name: str, tensor: Tensor, dtype: torch.dtype, *, may_overflow: bool = False) -> Tensor:
     """`tensor` as `dtype`, unless that would change a value by more than rounding.
 
     Values are checked on the host only, since reading them from a GPU would wait for it.
+
+    Args:
+        may_overflow: A float that is too large becomes infinite, which the caller deals with.
     """
     source = tensor.dtype
     if source == dtype:
@@ -133,14 +140,14 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
             if (lost := given != result.numpy()).any():
                 fits = "0 and 1" if dtype == torch.bool else f"values that fit {dtype}"
                 raise ValueError(f"{name} holds {given[lost][0]}. Pass only {fits}.")
-    elif not whole and tensor.is_cpu and name != "td_error":  # an infinite error is counted instead
+    elif not whole and tensor.is_cpu and not may_overflow:
         _refuse_overflow(name, tensor, result)
     return result
 
 
 def _refuse_overflow(name: str, given: Tensor, result: Tensor) -> None:
     dtype = result.dtype
-    if not _may_overflow(given.dtype, dtype):
+    if not _has_larger_values(given.dtype, dtype):
         return
     if dtype in (torch.float32, torch.float16):
         if not np.count_nonzero(np.isinf(result.numpy())):
@@ -159,8 +166,16 @@ def _refuse_overflow(name: str, given: Tensor, result: Tensor) -> None:
         )
 
 
+def all_within(values: Tensor, limit: float) -> bool:
+    """Whether some floats on the host all lie between `-limit` and `limit`, which no NaN does."""
+    if values.ndim == 1 and values.shape[0] <= 16:  # NumPy's calls have a higher fixed cost
+        return all(-limit <= value <= limit for value in values.tolist())
+    sizes = np.abs(values.numpy())
+    return not sizes.size or sizes.item(sizes.argmax()) <= limit
+
+
 @cache
-def _may_overflow(source: torch.dtype, dtype: torch.dtype) -> bool:
+def _has_larger_values(source: torch.dtype, dtype: torch.dtype) -> bool:
     if source == torch.bool:
         return False
     limits = torch.finfo if source.is_floating_point or source.is_complex else torch.iinfo
@@ -208,6 +223,23 @@ def numbers(
     return (tensor if tensor.device == device else moved(tensor, device)).contiguous()
 
 
+def td_errors(value: Any, lead: tuple[int, ...], device: torch.device) -> Tensor:
+    """As `numbers`. An error that overflows is not refused, since the store counts it."""
+    errors = shaped("td_error", as_tensor("td_error", value), lead, None)
+    errors = cast("td_error", errors, torch.float32, may_overflow=True)
+    return (errors if errors.device == device else moved(errors, device)).contiguous()
+
+
+def errors_and_mask(
+    td_error: Any, mask: Any, lead: tuple[int, ...], device: torch.device
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those two arguments of an `add` or `extend`, either of which may be None."""
+    return (
+        None if td_error is None else td_errors(td_error, lead, device),
+        None if mask is None else numbers("mask", mask, lead, torch.bool, device),
+    )
+
+
 def shaped_keys(value: Any, device: torch.device) -> Tensor:
     """Keys of any shape, as contiguous int64 on `device`."""
     keys = as_tensor("keys", value)
@@ -235,8 +267,7 @@ def errors_of(value: Any, count: int, device: torch.device) -> Tensor:
             f"[{count}, 1]: one error for each row, not reduced over the batch. For several "
             "critics, take the mean of their magnitudes."
         )
-    errors = cast("td_error", errors if errors.ndim == 1 else errors.reshape(-1), torch.float32)
-    return (errors if errors.device == device else moved(errors, device)).contiguous()
+    return td_errors(errors, (count,), device)
 
 
 def updates_of(keys: Any, errors: Any, device: torch.device) -> tuple[Tensor, Tensor, int]:

@@ -64,10 +64,17 @@ class TransitionIntake:
         self.store, self.settings = store, settings
         self.collector: StepCollector | None = None
         self.fixed = False  # whether a step has settled the fields, `extras` included
-        self._make_collector, self._sink, self._agree = make_collector, sink, agree
+        self._make_collector, self._agree = make_collector, agree
+        self._other_sink = sink
         self._untruncated = zeros(store.envs, torch.bool, store.device)
         self._check_step: StepChecker | None = None  # once the fields are fixed
         self._plain = settings.n_step == 1 and store.codec is None and sink is None
+        self._largest_reward = _largest_reward(settings.n_step, settings.gamma)
+
+    @property
+    def _sink(self) -> RowSink:
+        # Not chosen once, since a load gives this intake another store.
+        return self.store if self._other_sink is None else self._other_sink
 
     def add(self, values: Sequence[Any], td_error: Any, mask: Any) -> None:
         """Take one step. `values` are in the order of `transitions.ARGUMENTS`."""
@@ -77,19 +84,17 @@ class TransitionIntake:
             return write_whole(store, self.collector, 1, self._add, step)
         sources, contiguous = check(values)
         if td_error is not None or mask is not None:
-            td_error, mask = self._errors_and_mask(td_error, mask, (store.envs,))
-        if not self._plain:
-            step = self._as_write(sources, None, td_error, mask)
-            if store.keeps_all:
-                return write_whole(store, self.collector, 1, self._add, step)
-            return self._add(step)
-        sources.append(sources[_TERMINATED])
-        gamma = self.settings.gamma
-        store.write(Write(sources, None, td_error, mask, None, len(sources) - 1, gamma, contiguous))
+            td_error, mask = inputs.errors_and_mask(td_error, mask, (store.envs,), store.device)
+        if self._plain:
+            return store.write(self._as_write(sources, None, td_error, mask, contiguous))
+        self.check_rewards(sources[-1], mask)
+        step = self._as_write(sources, None, td_error, mask)
+        if store.keeps_all:
+            return write_whole(store, self.collector, 1, self._add, step)
+        self._add(step)
 
     def _add(self, step: Write) -> None:
-        store = self.store
-        sink = store if self._sink is None else self._sink
+        store, sink = self.store, self._sink
         if store.codec is not None:
             step = store.codec.encode(store, step)
         if self.collector is None:
@@ -104,14 +109,13 @@ class TransitionIntake:
         write_whole(self.store, self.collector, steps.steps or 0, self._extend, steps)
 
     def _extend(self, steps: Write) -> None:
-        sink = self.store if self._sink is None else self._sink
         if self.store.codec is not None:
             for step in steps.one_by_one():
                 self._add(step)
         elif self.collector is None:
-            sink.extend(steps)
+            self._sink.extend(steps)
         else:
-            self.collector.extend(sink, steps)
+            self.collector.extend(self._sink, steps)
 
     def end_episodes(self, mask: Any) -> None:
         store = self.store
@@ -119,9 +123,8 @@ class TransitionIntake:
             mask = inputs.numbers("mask", mask, (store.envs,), torch.bool, store.device)
         store.recover()
         if self.collector is not None:
-            sink = store if self._sink is None else self._sink
-            write_whole(store, self.collector, 0, self.collector.end_episodes, sink, mask)
-        elif self._sink is None:
+            write_whole(store, self.collector, 0, self.collector.end_episodes, self._sink, mask)
+        elif self._other_sink is None:
             by_key.mark_truncated(store, mask)
 
     def checked(self, values: Sequence[Any], td_error: Any, mask: Any, steps: int | None) -> Write:
@@ -136,7 +139,8 @@ class TransitionIntake:
             named["truncated"] = never if steps is None else never[:, None].expand(-1, steps)
         layout = store.layout.served if self.fixed and store.layout else self._layout(named, lead)
         sources = layout.sources(named, lead, device)
-        td_error, mask = self._errors_and_mask(td_error, mask, lead)
+        td_error, mask = inputs.errors_and_mask(td_error, mask, lead, device)
+        self.check_rewards(sources[-1], mask)
         if not self.fixed:
             store.refuse_capture("The first add allocates the rows", "Add a step")
             self.define(agreed := self._agree(layout), fixed=True)
@@ -144,21 +148,35 @@ class TransitionIntake:
                 return self.checked(values, td_error, mask, steps)
         return self._as_write(sources, steps, td_error, mask)
 
-    def _errors_and_mask(self, td_error: Any, mask: Any, lead: tuple[int, ...]) -> tuple[Any, Any]:
-        if td_error is not None:
-            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, self.store.device)
-        if mask is not None:
-            mask = inputs.numbers("mask", mask, lead, torch.bool, self.store.device)
-        return td_error, mask
+    def check_rewards(self, reward: Tensor, mask: Tensor | None) -> None:
+        """Refuse float32 rewards whose n-step return could overflow, before any of them waits.
+
+        They are checked on the host only, since reading them from a GPU would wait for it.
+        """
+        limit = self._largest_reward
+        if limit is None or not reward.is_cpu or inputs.all_within(reward, limit):
+            return
+        too_large = (reward.double().abs() > limit) & reward.isfinite()
+        if (too_large := too_large if mask is None else too_large & mask).any():
+            raise ValueError(
+                f"reward holds {reward[too_large][0].item():.3g}, so a sum of n_step="
+                f"{self.settings.n_step} rewards could overflow torch.float32. Scale or clip it."
+            )
 
     def _as_write(
-        self, sources: list[Tensor], steps: int | None, td_error: Any, mask: Any
+        self,
+        sources: list[Tensor],
+        steps: int | None,
+        td_error: Tensor | None,
+        mask: Tensor | None,
+        contiguous: bool = False,
     ) -> Write:
         if self.collector is not None:
             return Write(sources, steps, td_error, mask)
         # The kernel makes the last column, the discount, from the terminated flag.
         sources.append(sources[_TERMINATED])
-        return Write(sources, steps, td_error, mask, None, len(sources) - 1, self.settings.gamma)
+        gamma = self.settings.gamma
+        return Write(sources, steps, td_error, mask, None, len(sources) - 1, gamma, contiguous)
 
     def _layout(self, values: dict[str, Any], lead: tuple[int, ...]) -> Layout:
         """The layout that a first step calls for. Declared fields stay as they are."""
@@ -223,6 +241,14 @@ class TransitionIntake:
             collectors.restore(snapshot, store, self.collector)
             most = int((store.state.lengths + self.collector.counts).max())
             store.loaded(max(saved.most, most), exact=saved.exact)
+
+
+def _largest_reward(n_step: int, gamma: float) -> float | None:
+    """The size up to which no rewards can overflow their return. None if nothing is summed."""
+    if n_step == 1:
+        return None
+    total = n_step if gamma == 1 else (1 - gamma**n_step) / (1 - gamma)
+    return torch.finfo(torch.float32).max / total
 
 
 class Saved(NamedTuple):

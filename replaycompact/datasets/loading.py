@@ -75,7 +75,7 @@ def load(
             )
         edges = split(source.ends, free)
         if isinstance(codec := store.codec, FrameCodec) and (store.keeps_all or resize):
-            pieces = _checked(layout, _pieces(source, edges, size))
+            pieces = _checked(intake, layout, _pieces(source, edges, size))
             needed = frames_needed(pieces, codec.stored_layout(layout), codec.frames)
             if (short := int((needed - free_frames(store, codec)).max())) > 0:
                 slots = math.ceil((short + 1) / codec.frames.frames_per_row)
@@ -87,7 +87,7 @@ def load(
                 store.resize(store.state.capacity + slots * store.envs)
         elif not new:
             # As one stretch, since reading in order is fastest.
-            for _ in _checked(layout, _pieces(source, np.array([0, total]), size)):
+            for _ in _checked(intake, layout, _pieces(source, np.array([0, total]), size)):
                 pass
 
         if not intake.fixed:
@@ -162,12 +162,15 @@ def _pieces(source: Source, edges: Indices, size: int) -> Pieces:
         yield values, torch.from_numpy(rows < stops)
 
 
-def _checked(layout: Layout, pieces: Pieces) -> Iterator[tuple[list[Tensor], Tensor]]:
+def _checked(
+    intake: TransitionIntake, layout: Layout, pieces: Pieces
+) -> Iterator[tuple[list[Tensor], Tensor]]:
     """Each piece's columns as they will be stored. This refuses all that `extend` would."""
     for values, mask in pieces:
         named = {name: values.get(name) for name in transitions.ARGUMENTS}
         try:
             columns = layout.sources(named, mask.shape, torch.device("cpu"))
+            intake.check_rewards(columns[-1], mask)
         except (TypeError, ValueError) as error:
             raise type(error)(f"The dataset's {error}") from None
         yield columns, mask

@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..base import checks
+from ..base import checks, inputs
 from ..base.devices import capturing, moved
 from ..batch import Batch
 from ..buffer import ReplayBuffer
-from ..core.transitions import TERMINATED
+from ..core.transitions import REWARD, TERMINATED
 from .base import StretchSampler
+
+_LARGEST = torch.finfo(torch.float32).max
 
 
 class Returns(StretchSampler):
@@ -55,7 +57,21 @@ class Returns(StretchSampler):
             store.sample(columns[:first] + [None] * (len(columns) - first), weight, key, beta)
             last = [None] * first + columns[first:]
             self._kernels.fold(store, key, self._powers_of_gamma(), last)
+            # Checked on the host only, since reading them from a GPU would wait for it.
+            if key.is_cpu and not inputs.all_within(columns[REWARD], _LARGEST):
+                self._refuse_overflow(key[columns[REWARD].isinf()])
         return form.batch(form.served(arrays, self._buffer.sample_device))
+
+    def _refuse_overflow(self, keys: Tensor) -> None:
+        """These rows' returns are infinite, which is right only where one of their rewards is."""
+        steps = self._buffer.follow(keys, min(self._n_step, self._store.state.slots))
+        rewards = self._buffer.get(steps, ("reward",)).reward
+        if (finite := rewards[rewards.isfinite().all(1)]).numel():
+            raise ValueError(
+                f"A stored reward is {finite.view(-1)[finite.abs().argmax()].item():.3g}, and a "
+                f"sum of n_step={self._n_step} rewards overflows torch.float32. Scale or clip the "
+                "rewards, and rewrite the stored ones with buffer.update(keys, reward=...)."
+            )
 
     def _powers_of_gamma(self) -> Tensor:
         n, gamma = wanted = min(self._n_step, self._store.state.slots), self._gamma

@@ -146,7 +146,7 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
         store, keys = self._store, inputs.keys_of(keys, self.device)
         errors, shape = inputs.as_tensor("td_error", td_error), (len(keys), self.length)
         if errors.shape in (shape, (*shape, 1)):
-            errors = inputs.numbers("td_error", errors, shape, torch.float32, self.device)
+            errors = inputs.td_errors(errors, shape, self.device)
         elif errors.shape in (shape[:1], (len(keys), 1)) and mask is None:
             return store.update(keys, errors)
         else:

@@ -74,10 +74,7 @@ class WindowIntake:
         if named["truncated"] is None:
             never = self._untruncated
             named["truncated"] = never if steps is None else never[:, None].expand(-1, steps)
-        if td_error is not None:
-            td_error = inputs.numbers("td_error", td_error, lead, torch.float32, store.device)
-        if mask is not None:
-            mask = inputs.numbers("mask", mask, lead, torch.bool, store.device)
+        td_error, mask = inputs.errors_and_mask(td_error, mask, lead, store.device)
         if self.collector is None:
             self._fix_fields(named, lead)
         assert self.collector is not None
