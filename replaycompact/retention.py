@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -15,6 +16,9 @@ from .kernels.on_torch.compact import ages, by_lane, row_random_bits
 from .kernels.state import MAGNITUDE, State
 
 Run = int | Literal["episode"] | None
+
+# The stores whose policy has been seen to read errors. Nothing else tells for a user's own.
+_RANKED_BY_ERROR: WeakSet[State] = WeakSet()
 
 
 class Rows:
@@ -35,11 +39,13 @@ class Rows:
     @cached_property
     def error(self) -> Tensor:
         """float32: the last |TD error|, or the one that an unmeasured row was given."""
+        _RANKED_BY_ERROR.add(self._state)
         return (by_lane(self._state, self._state.errors) & MAGNITUDE).view(torch.float32)
 
     @cached_property
     def measured(self) -> Tensor:
         """bool: whether the error is the row's own."""
+        _RANKED_BY_ERROR.add(self._state)
         return by_lane(self._state, self._state.errors) >= 0
 
     @cached_property
@@ -183,6 +189,11 @@ def default_retention(*, run: Run = None) -> Retention:
 
 def is_ring(retention: Retention) -> bool:
     return type(retention).score is KeepNewest.score
+
+
+def reads_errors(retention: Retention, state: State) -> bool:
+    """Whether it ranks these rows by their errors. A user's own shows that at a compaction."""
+    return getattr(retention.score, "__func__", None) is KeepTop.score or state in _RANKED_BY_ERROR
 
 
 def run_of(retention: Retention) -> Run:

@@ -12,9 +12,8 @@ from torch import Tensor
 from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
-from ...priority import Uniform
-from ...retention import KeepTop
-from . import jumps
+from .. import _jumps as jumps
+from .._errors import needs_errors
 
 _PATIENCE = 1000  # samples with no TD error reported, before a buffer that needs them warns
 
@@ -41,9 +40,7 @@ class Adapter:
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         self.buffer = buffer
-        uniform = isinstance(buffer.priority, Uniform)
-        needs_errors = isinstance(buffer.retention, KeepTop) or not uniform
-        self._patience = _PATIENCE if needs_errors else 0  # samples left, or 0 never to warn
+        self._patience = _PATIENCE  # samples left, or 0 never to warn
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._FIXED:
@@ -81,14 +78,16 @@ class Adapter:
 
     def _draw(self, batch_size: int) -> Batch:
         batch = self.buffer.sample(batch_size)
-        if self._patience == 1:
+        if self._patience > 1:
+            self._patience -= 1
+        elif self._patience and needs_errors(intake_of(self.buffer).store):
+            self._patience = 0
             warnings.warn(
-                f"After {_PATIENCE} samples no TD error has been reported, so draws are uniform "
-                "and KeepTop keeps the newest rows. Call rb.update_priorities(data.indices, td).",
+                f"After {_PATIENCE} samples no TD error has been reported, so priorities play no "
+                "part in what is drawn or kept. Call rb.update_priorities(data.indices, td).",
                 RuntimeWarning,
                 stacklevel=3,
             )
-        self._patience = max(self._patience - 1, 0)
         return batch
 
     def update_priorities(self, indices: Any, priorities: Any) -> None:

@@ -25,10 +25,12 @@ from ...base.versions import Self, add_note
 from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...checkpoint.archive import PathLike
+from ...core.buffer import intake_of
 from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
-from ...priority import Priority, Uniform
-from ...retention import KeepAll, KeepNewest, KeepRandom, Retention
+from ...priority import Priority
+from ...retention import Retention
+from .._errors import needs_errors
 from . import callers, options, overrides, samples, steps, stock, tracing
 from .attributes import Elsewhere, Fixed, StockAttributes
 
@@ -435,12 +437,9 @@ class PrioritizedReplayBuffer(StockAttributes):
         return clips
 
     def _warn_unanswered(self) -> None:
-        self._warned_unanswered = True
-        priority, retention = self._options["priority"], self._options["retention"]
-        if isinstance(priority, Uniform) and isinstance(
-            retention, KeepNewest | KeepRandom | KeepAll
-        ):
+        if not needs_errors(intake_of(self.flush()).store):
             return
+        self._warned_unanswered = True
         cause = "auto_priorities is False."
         if self.auto_priorities:
             cause = (

@@ -12,10 +12,11 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ...base import inputs
 from ...buffer import ReplayBuffer
 from ...core.buffer import intake_of
 from ...store import Write
-from ..cleanrl import jumps
+from .. import _jumps as jumps
 from . import resets, stock
 
 _GATHERED_STEPS, _GATHERED_BYTES = 64, 1 << 20
@@ -110,11 +111,9 @@ class Writer:
                 shapes = obs.shape, action.shape, reward.shape, next_obs.shape, done.shape
             except AttributeError:  # a dict or a list
                 shapes = None
-            if shapes == self._checked and not in_place:
-                o, a, r, n, d = self._reshaped
-                o[step], a[step], r[step], n[step], d[step] = obs, action, reward, next_obs, done
-            else:
-                self._check_and_copy((obs, action, reward, next_obs, done), shapes, in_place)
+            values = obs, action, reward, next_obs, done
+            if shapes != self._checked or in_place or not self._copied(values):
+                self._check_and_copy(values, shapes, in_place)
             history, done = self._history, terminated[step].tobytes()
             truncated[step] = timeouts or False
             if timeouts:
@@ -133,7 +132,9 @@ class Writer:
             else:
                 if self._replay.n_step > 1:
                     largest = float(abs(self._arrays[2]).max())
-                    history.largest_reward = max(history.largest_reward, largest)
+                    if largest > history.largest_reward:
+                        self._intake.check_rewards(self._first[2], None)  # or it would count
+                        history.largest_reward = largest
                 self._add_now((obs, next_obs) if in_place else None)
             last = after[0].tobytes() if self._small else [array.copy("K") for array in after]
             history.next_obs, history.done = last, done
@@ -177,6 +178,18 @@ class Writer:
             truncated |= jumped & ~terminated
         else:
             self._replay.end_episodes(jumped)
+
+    def _copied(self, values: tuple[Any, ...]) -> bool:
+        """Copy a step that has the last one's shapes, unless that would change its values."""
+        if np.ma.MaskedArray in map(type, values):
+            return False
+        step, (o, a, r, n, d) = self._count, self._reshaped
+        try:
+            with np.errstate(over="raise"):
+                o[step], a[step], r[step], n[step], d[step] = values
+        except FloatingPointError:
+            return False
+        return True
 
     def _check_and_copy(self, values: tuple[Any, ...], shapes: Any, in_place: bool) -> None:
         for name, array, value in zip(_NAMES, self._arrays, values, strict=False):
@@ -261,7 +274,7 @@ def _alike(array: Any, value: Any) -> bool:
 
 
 def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = False) -> None:
-    """Set `array[step]`, casting as SB3's own buffers do, but never broadcasting."""
+    """Set `array[step]`, casting as SB3's own buffers do, but with no broadcast or overflow."""
     if type(array) is dict:
         if not hasattr(value, "keys") or not array.keys() <= value.keys():
             found = f"has {list(value)}" if hasattr(value, "keys") else "is no dict"
@@ -269,6 +282,8 @@ def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = Fals
         for key, part in array.items():
             _put(f"{name}[{key!r}]", part, step, value[key])
         return
+    if inputs.hides_entries(value):
+        raise inputs.hidden_entries(name)
     value, shape = np.asarray(value), array.shape[1:]
     if value.shape != shape:
         # Discrete values come without their last axis, and a single env's may lack the first.
@@ -276,4 +291,12 @@ def _put(name: str, array: Any, step: int, value: Any, *, any_shape: bool = Fals
         if not flexible or value.size != array[step].size:
             raise ValueError(f"{name} has shape {list(value.shape)}. Pass {list(shape)}.")
         value = value.reshape(shape)
-    array[step] = value
+    try:
+        with np.errstate(over="raise"):
+            array[step] = value
+    except FloatingPointError:
+        largest = abs(value[np.isfinite(value)]).max()
+        raise ValueError(
+            f"{name} holds a value of size {largest}, which overflows {array.dtype}. Scale or clip "
+            "it."
+        ) from None

@@ -13,8 +13,8 @@ from torchrl.data.replay_buffers.samplers import PrioritizedSampler, Sampler
 
 from ...base import checks
 from ...base.inputs import as_tensor
-from ...retention import KeepTop
 from ...store import RowStore
+from .._errors import needs_errors
 from .storage import CompactingStorage, one_each
 
 _PATIENCE = 1000  # samples with no TD error reported, before a buffer that needs them warns
@@ -71,18 +71,17 @@ class CompactingSampler(PrioritizedSampler):
                 torch.randint(2**62, (), generator=generator, device=generator.device)
             )
         drawn = self._draw(storage, size)
-        if self._patience:
+        if self._patience > 1:
             self._patience -= 1
-            store = storage.table.store
-            needs_errors = store.params.alpha or isinstance(store.retention, KeepTop)
-            if not self._patience and needs_errors:
-                warnings.warn(
-                    f"After {_PATIENCE} samples no td_error has been reported, so priorities play "
-                    "no part in what is drawn or kept. Set batch['td_error'], which a loss writes "
-                    "only in its forward, and call rb.update_tensordict_priority(batch).",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+        elif self._patience and needs_errors(storage.table.store):
+            self._patience = 0
+            warnings.warn(
+                f"After {_PATIENCE} samples no td_error has been reported, so priorities play no "
+                "part in what is drawn or kept. Set batch['td_error'], which a loss writes only "
+                "in its forward, and call rb.update_tensordict_priority(batch).",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return drawn
 
     def _draw(self, storage: CompactingStorage, size: int) -> tuple[Tensor, dict[Any, Tensor]]:

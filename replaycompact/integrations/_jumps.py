@@ -1,4 +1,4 @@
-"""Noticing resets that a script does not report. CleanRL's pass `terminations` alone."""
+"""Noticing resets that a program does not report, since its observations jump."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...base import nest
-from ...base.inputs import as_tensor
-from ...buffer import ReplayBuffer
-from ...core.buffer import intake_of
-from ...store import RowStore
+from ..base import nest
+from ..base.inputs import as_tensor
+from ..buffer import ReplayBuffer
+from ..core.buffer import intake_of
+from ..store import RowStore
 
 
 def arrays_of(name: str, obs: Any) -> dict[str, Tensor]:
