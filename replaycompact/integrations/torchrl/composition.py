@@ -77,3 +77,11 @@ def check_buffers(storage: Any) -> Any:
 
 def sampler_of(buffer: Any) -> Any:
     return buffer._sampler
+
+
+def refuse_setting(name: str) -> None:
+    """Refuse an assignment to a buffer or a storage that would make an attribute nothing reads."""
+    if name == "beta":
+        raise AttributeError("beta cannot be assigned here. Assign rb.sampler.beta.")
+    if name in ("alpha", "eps", "priority", "retention", "seed", "backend"):
+        raise AttributeError(f"{name} cannot be assigned. Pass it to make_replay_buffer.")

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torchrl.data.replay_buffers.checkpointers import StorageCheckpointerBase
 
 from ...checkpoint import archive, stores
 from ...checkpoint.settings import Choices
 from ...checkpoint.snapshot import Snapshot, from_dict, parsing, whole
 from ...store.protocols import Allocator
-from .structure import Node, Structure
+from .structure import Node, Structure, plain_key
 from .table import FIRST_INDEX, Table
 from .trajectories import END_FIELDS
 
@@ -28,6 +31,8 @@ def capture(table: Table) -> Snapshot:
     """Hold the store's lock from now until the snapshot has been read."""
     snapshot, structure = stores.capture(table.store), table.structure
     described = {"base": table.base, "nodes": structure.nodes, "words": structure.words}
+    if table.restarts is not None:
+        described["restarts"] = [table.base + key for key in table.restarts.tolist()]
     snapshot.settings["torchrl"] = described | ({"by_env": True} if table.by_env else {})
     return snapshot
 
@@ -36,12 +41,17 @@ def restore(snapshot: Snapshot, choices: Choices, allocator: Allocator) -> Table
     with parsing(snapshot.origin):
         saved = snapshot.settings["torchrl"]
         nodes = {
-            name: Node(kind, tuple(keys), tuple(shape), detail)
+            _plain_name(name): Node(kind, plain_key(keys), tuple(shape), detail)
             for name, (kind, keys, shape, detail) in saved["nodes"].items()
         }
+        if nodes.keys() != saved["nodes"].keys():
+            snapshot.settings = copy.deepcopy(snapshot.settings)  # which may be the caller's
+            for field in snapshot.settings["store"]["layout"]["fields"]:
+                field["name"] = _plain_name(field["name"])
         structure = Structure(nodes, list(saved["words"]))
         base = whole("base", saved["base"], FIRST_INDEX)
         by_env = bool(saved.get("by_env"))
+        restarts = sorted(whole("restarts", index, 0) - base for index in saved.get("restarts", ()))
     store = stores.restore(snapshot, choices, allocator)
     columns = {name for name, node in nodes.items() if node.kind in ("tensor", "text")}
     stored = set(store.layout.fields if store.layout else ()) - {*END_FIELDS}
@@ -51,7 +61,15 @@ def restore(snapshot: Snapshot, choices: Choices, allocator: Allocator) -> Table
     snapshot.require(
         all((n == n[0]).all() for n in counts), "its envs have unequal numbers of rows"
     )
-    return Table(store, structure, base, by_env)
+    table = Table(store, structure, base, by_env)
+    table.loaded = table.written
+    table.restarts = torch.tensor(restarts, device=store.device) if restarts else None
+    return table
+
+
+def _plain_name(name: str) -> str:
+    """Older files name an entry by the repr of its key, which may be NumPy's or an enum's."""
+    return re.sub(r"\[(?:np\.str_\((.+?)\)|<[\w.]+: (.+?)>)\]", r"[\1\2]", name)
 
 
 def load_into(storage: Any, snapshot: Snapshot) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor
 from ...base import checks
 from ...base.inputs import as_tensor
 from ...samplers.on_torch import random_words
-from ...store import RowStore
 from .sampler import CompactingSampler
 from .storage import CompactingStorage
 from .structure import column_name
@@ -80,7 +79,7 @@ class CompactingSliceSampler(CompactingSampler):
             )
         with store.lock:
             storage.trajectories.check_entries(store.require_rows().fields)
-            slices = _slices(store, storage.trajectories, size // length, length)
+            slices = _slices(table, storage.trajectories, size // length, length)
             if self.strict_length:
                 slices = _made_whole(table, storage.trajectories, slices)
             keys, weight, _ = slices
@@ -134,7 +133,7 @@ class CompactingSliceSampler(CompactingSampler):
         if not self.strict_length or not len(storage):
             return len(storage)
         with storage.table.store.lock:
-            return _whole_slices(storage.table.store, storage.trajectories, self._length)
+            return _whole_slices(storage.table, storage.trajectories, self._length)
 
     def __repr__(self) -> str:
         return (
@@ -152,7 +151,8 @@ class _Slices(NamedTuple):
         return _Slices(*(values[chosen] for values in self))
 
 
-def _slices(store: RowStore, rule: Trajectories, count: int, length: int) -> _Slices:
+def _slices(table: Table, rule: Trajectories, count: int, length: int) -> _Slices:
+    store = table.store
     assert store.layout is not None
     weight = torch.empty(count, dtype=torch.float32, device=store.device)
     drawn = torch.empty(count, dtype=torch.int64, device=store.device)
@@ -160,7 +160,7 @@ def _slices(store: RowStore, rule: Trajectories, count: int, length: int) -> _Sl
 
     reach = length - 1
     around = torch.arange(-reach, length, device=store.device)
-    joined = rule.joined(store, drawn[:, None] + around * store.envs)
+    joined = rule.joined(store, drawn[:, None] + around * store.envs, table.restarts)
     before, after = (
         side.cumprod(1).sum(1) for side in (joined[:, :reach].flip(1), joined[:, reach:])
     )
@@ -180,12 +180,12 @@ def _made_whole(table: Table, rule: Trajectories, slices: _Slices) -> _Slices:
     short, slices, found = slices.keys[~whole], slices.take(whole), int(whole.sum())
     for number in range(_MOST_POOLS):
         pool = min(max(count, _FIRST_POOL) << number, max(_MOST_KEYS // length, 1))
-        more = _slices(store, rule, pool, length)
+        more = _slices(table, rule, pool, length)
         more = more.take((more.keys[:, -1] >= 0).nonzero()[: count - found, 0])
         slices = _Slices(*map(torch.cat, zip(slices, more, strict=True)))
         if (found := len(slices.keys)) == count:
             break
-        if not found and number == 0 and not _whole_slices(store, rule, length):
+        if not found and number == 0 and not _whole_slices(table, rule, length):
             break
     if not found:
         raise RuntimeError(
@@ -213,11 +213,11 @@ def _demote(table: Table, short: Tensor, error: Tensor) -> None:
     store.update(keys, error.expand(keys.shape))
 
 
-def _whole_slices(store: RowStore, rule: Trajectories, length: int) -> int:
+def _whole_slices(table: Table, rule: Trajectories, length: int) -> int:
+    store = table.store
     keys = store.stored_keys()
-    breaks = (
-        (~rule.joined(store, torch.stack([keys, keys + store.envs], 1))).view(-1).nonzero()[:, 0]
-    )
+    joined = rule.joined(store, torch.stack([keys, keys + store.envs], 1), table.restarts)
+    breaks = (~joined).view(-1).nonzero()[:, 0]
     lengths = breaks.diff(prepend=breaks.new_full((1,), -1))
     return int((lengths - length + 1).clamp_(min=0).sum())
 

@@ -23,7 +23,7 @@ from ...priority import Priority, Proportional
 from ...retention import Retention, default_retention, run_of
 from ...store import RowStore
 from ...store.stats import stats
-from . import composition, saving
+from . import composition, lost_writes, saving
 from .structure import ROOT, Structure, column_name
 from .table import FIRST_INDEX, Table
 from .trajectories import Trajectories, check_runs
@@ -79,6 +79,8 @@ class CompactingStorage(Storage):
         super().__init__(max_size)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is CompactingStorage:  # a subclass may have its own by those names
+            composition.refuse_setting(name)
         if name in ("max_size", "ndim", "device") and name in vars(self):
             wanted = devices.resolve(name, value) if name == "device" else value
             if wanted != getattr(self, name):
@@ -165,6 +167,8 @@ class CompactingStorage(Storage):
                 if not len(self):
                     raise IndexError("The storage is empty. Add rows before you read any.")
                 index = slice(None) if index is ... else index
+                if isinstance(index, slice):
+                    lost_writes.refuse(table.structure)
                 slots = index if isinstance(index, slice) else table.slots(index)
                 columns, index = table.read(slots)
         assert table.store.layout is not None

@@ -11,6 +11,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,11 +38,22 @@ class Node(NamedTuple):
 
 _TENSOR, _TEXT = Node("tensor"), Node("text")
 ROOT = "data"
+_PLAIN_KEYS = frozenset((str, int, bool))
+
+
+def plain_key(key: Any) -> Any:
+    """A key as a checkpoint gives it back, so that its entry has one name before and after."""
+    if isinstance(key, str):  # NumPy's, or an enum's
+        return str.__str__(key)
+    if isinstance(key, Integral) and not isinstance(key, bool):
+        return int(key)
+    return tuple(map(plain_key, key)) if isinstance(key, tuple | list) else key
 
 
 def column_name(key: Any) -> str:
     """The name of the column that holds a TensorDict's entry, whose key may be nested."""
-    return ROOT + "".join([f"[{part!r}]" for part in ((key,) if isinstance(key, str) else key)])
+    parts = (key,) if isinstance(key, str) else key
+    return ROOT + "".join([f"[{plain_key(part)!r}]" for part in parts])
 
 
 @dataclass
@@ -69,6 +81,8 @@ class Structure:
                     return
                 if (branch := _branch(name, value, axes)) is not None:
                     kind, entries, shape, detail = branch
+                    if not _PLAIN_KEYS.issuperset(map(type, entries)):
+                        entries = {plain_key(key): entry for key, entry in entries.items()}
                     keys = tuple([key for key in entries if key not in without])
                     nodes[name] = Node(kind, keys, shape, detail)
                     for key in keys:

@@ -36,6 +36,9 @@ class Table:
     structure: Structure = field(default_factory=Structure)
     base: int = FIRST_INDEX  # the index of key 0
     by_env: bool = False  # whether each env of `[envs, time]` batches has a lane
+    # The rows written before the latest load, after which another run's steps may come.
+    loaded: int = 0
+    restarts: Tensor | None = None  # the rising keys of such runs' first steps, if there are any
 
     # The last draw's columns and indices. TorchRL asks the sampler for indices and then the
     # storage for their rows, but the store gives both at once.
@@ -97,6 +100,9 @@ class Table:
             sources = [t[0].unflatten(0, (steps, -1)).transpose(0, 1) for t in sources]
         if errors is not None:
             errors = moved(errors.reshape(steps, -1).t().float(), store.device).contiguous()
+        if self.loaded and self.loaded == self.written:
+            firsts = {name: t[:, 0] for name, t in zip(layout.fields, sources, strict=True)}
+            self._note_restarts(rule, firsts)
         if merged is not None:
             self._adopt(merged, layout, error_column)
         written, self._written = self.written, None
@@ -109,13 +115,22 @@ class Table:
         first, self._written = self.base + written, written + count
         return torch.arange(first, first + count, device=store.device)
 
+    def _note_restarts(self, rule: Trajectories, steps: Mapping[str, Tensor]) -> None:
+        """Note the envs whose first steps since a load begin anew. On a GPU, this waits."""
+        store = self.store
+        keys = torch.arange(self.written, self.written + store.envs, device=store.device)
+        keys = keys[~rule.go_on(store, keys - store.envs, steps)]
+        if (earlier := self.restarts) is not None:
+            keys = torch.cat([earlier[store.find(earlier) >= 0], keys])
+        self.restarts = keys if len(keys) else None
+
     def _extend_marking_ends(self, write: Write, steps: int, rule: Trajectories) -> None:
         """Write up to each compaction, so that it sees where all the stored episodes end."""
         store, done = self.store, 0
         while done < steps:
             fill = store.fill
             if not (room := fill.room if fill.exact else fill.slots - len(store) // store.envs):
-                rule.mark_ends(store)
+                rule.mark_ends(store, self.restarts)
             stop = min(done + max(room, 1), steps)
             store.extend(write.part(done, stop))
             done = stop
@@ -133,6 +148,8 @@ class Table:
             store.kernels.rebuild_index_and_tree(state)
             store.loaded()
             self.base, self._written = self.base + gone, size
+            self.loaded -= gone
+            self.restarts = None if self.restarts is None else self.restarts - gone
         store.resize(capacity)
 
     def overwrite(self, keys: Tensor, nodes: dict[str, Node], columns: dict[str, Tensor]) -> None:

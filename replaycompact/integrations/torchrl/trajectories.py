@@ -1,6 +1,6 @@
 """Which stored rows are consecutive steps, judged by the entries that TorchRL's collectors write.
 
-Nothing is kept, so the answer follows any later write to those entries.
+The answer follows any later write to those entries. All that is kept is where a new run began.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...retention import KeepAll, is_ring, run_of
 from ...store import RowStore
-from .structure import column_name
+from .structure import ROOT, column_name
 
 # A policy with `run="episode"` reads the ends from these fields. No entry can have their names.
 END_FIELDS = ("terminated", "truncated")
@@ -21,6 +21,8 @@ END_FIELDS = ("terminated", "truncated")
 _IDS = column_name(("collector", "traj_ids")), column_name("episode")
 _ENDS = tuple(column_name(("next", flag)) for flag in ("done", "terminated", "truncated"))
 _START, _STEP, _NEXT_STEP = map(column_name, ("is_init", "step_count", ("next", "step_count")))
+_NEXT = column_name("next")
+_NO_EVIDENCE = (*_IDS, *_ENDS, _START, column_name("reward"))
 
 
 class Trajectories(NamedTuple):
@@ -49,8 +51,12 @@ class Trajectories(NamedTuple):
                 "cannot be told. Add one, or name your own with traj_key= or end_key=."
             )
 
-    def joined(self, store: RowStore, keys: Tensor) -> Tensor:
-        """For `[batch, n]` consecutive keys, `[batch, n - 1]`: whether each leads to the next."""
+    def joined(self, store: RowStore, keys: Tensor, restarts: Tensor | None) -> Tensor:
+        """For `[batch, n]` consecutive keys, `[batch, n - 1]`: whether each leads to the next.
+
+        Args:
+            restarts: The rising keys that follow no row, whatever their entries say.
+        """
         at = store.find(keys.reshape(-1)).view(keys.shape)
         names = (*self._ids(), *self._ends(), _START, _STEP, _NEXT_STEP)
         found = {name: column[at] for name, column in _columns(store, names).items()}
@@ -69,13 +75,37 @@ class Trajectories(NamedTuple):
         joined = (at[:, :-1] >= 0) & (at[:, 1:] >= 0)
         for broken in breaks:
             joined &= ~broken.any(2)
+        if restarts is not None:
+            later = keys[:, 1:].contiguous()
+            joined &= restarts[torch.searchsorted(restarts[:-1], later)] != later
         return joined
 
-    def mark_ends(self, store: RowStore) -> None:
+    def mark_ends(self, store: RowStore, restarts: Tensor | None) -> None:
         """Bring `END_FIELDS` up to date in a full store, for the compaction that is to come."""
         keys = store.state.keys[: store.state.capacity]
-        ends = ~self.joined(store, torch.stack([keys, keys + store.envs], 1))
+        ends = ~self.joined(store, torch.stack([keys, keys + store.envs], 1), restarts)
         _columns(store, END_FIELDS)["truncated"][:-1] = ends
+
+    def go_on(self, store: RowStore, keys: Tensor, steps: Mapping[str, Tensor]) -> Tensor:
+        """Whether each env's next step, `[envs, ...]`, shows that it follows the row of its key.
+
+        Ids and end flags show nothing, since a new run begins with the same ones. An observation
+        that is the stored row's next does, and so does a step count that goes up by one.
+        """
+        assert store.layout is not None
+        at, stored = store.find(keys), _columns(store, store.layout.fields)
+        silent = {*self._ids(), *self._ends(), *_NO_EVIDENCE}
+        expected = {_STEP: stored[_STEP][at] + 1} if _STEP in stored else {}
+        for name in stored:
+            following = _NEXT + name.removeprefix(ROOT)
+            if following in stored and silent.isdisjoint((name, following)):
+                expected[name] = stored[following][at]
+        agree = [
+            (values == steps[name].reshape(len(keys), -1)).all(1)
+            for name, values in expected.items()
+            if values.numel() == steps[name].numel()
+        ]
+        return torch.stack(agree).all(0) if agree else torch.zeros_like(keys, dtype=torch.bool)
 
 
 def check_runs(store: RowStore, length: int, owner: str = "retention") -> None:

@@ -1,5 +1,9 @@
 """Loading into a buffer that was not made as the saved one was."""
 
+import enum
+import json
+
+import numpy as np
 import pytest
 import torch
 
@@ -9,7 +13,12 @@ pytest.importorskip("torchrl")
 from tensordict import TensorDict
 from torchrl import data as trl
 
-from replaycompact.integrations.torchrl import make_replay_buffer
+from replaycompact.integrations.torchrl import (
+    CompactingSampler,
+    CompactingStorage,
+    CompactingWriter,
+    make_replay_buffer,
+)
 
 
 def rows(start, stop):
@@ -70,3 +79,37 @@ def test_what_torchrls_own_storage_saved_is_refused_with_a_remedy_that_works(kin
         load(rb, stock, folder)
     rb.extend(stock[:])
     assert rb[:]["name"].tolist() == [8, 9, 0, 2, 1, 3]
+
+
+class Name(str, enum.Enum):
+    ARM = "arm"
+
+
+class Number(enum.IntEnum):
+    TWO = 2
+
+
+def composed():
+    parts = CompactingStorage(8), CompactingSampler(), CompactingWriter()
+    return trl.ReplayBuffer(**dict(zip(("storage", "sampler", "writer"), parts, strict=True)))
+
+
+@pytest.mark.parametrize("key", [np.str_("arm"), Name.ARM, Number.TWO, np.int64(2), ("a", 1)])
+def test_rows_with_keys_that_are_not_plain_load_and_go_on(key, folder):
+    saved, rb = composed(), composed()
+    saved.extend({key: {key: torch.arange(2)}})
+    load(rb, saved, folder)
+    rb.extend({key: {key: torch.arange(2, 4)}})
+    assert rb[:][key][key].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("written", ["np.str_('arm')", "<Name.ARM: 'arm'>"])
+def test_an_older_state_whose_entries_are_named_by_such_a_keys_repr_loads(written):
+    saved, rb = composed(), composed()
+    saved.extend({"arm": {"arm": torch.arange(2)}})
+    state = saved.storage.state_dict()
+    text = json.dumps(state["settings"]).replace("['arm']", f"[{written}]")
+    rb.storage.load_state_dict(state := state | {"settings": json.loads(text)})
+    rb.extend({Name.ARM: {"arm": torch.arange(2, 4)}})
+    assert rb[:]["arm"]["arm"].tolist() == [0, 1, 2, 3]
+    assert json.dumps(state["settings"]) == text

@@ -256,3 +256,62 @@ def test_writing_an_entry_does_what_it_does_in_torchrls_full_storage(write):
         found.append([{key: row[key] for key in row.keys()} for row in rows])  # noqa: SIM118
     assert found[0] == found[1]
     assert found[0] != [{"x": 0, "next.x": 0, "task": "reach"}] * 4
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+@pytest.mark.parametrize(
+    ("write", "lost"),
+    [
+        (lambda rb: rb.__setitem__("x", torch.ones(4)), True),
+        (lambda rb: rb.__setitem__(("next", "new"), torch.ones(4)), True),
+        (lambda rb: rb.set_("task", "push"), True),
+        (lambda rb: rb.set_at_(("next", "task"), "push", 2), True),
+        (lambda rb: rb.update_({"x": torch.ones(4), "next": {"task": "push"}}), True),
+        (lambda rb: rb.update_(TensorDict(x=torch.ones(4), task="push", batch_size=[4])), True),
+        (lambda rb: rb.set_("x", torch.ones(4)), False),
+        (lambda rb: rb.set_at_("x", torch.ones(4), slice(None)), False),
+        (lambda rb: rb.update_({"x": torch.ones(4)}), False),
+        (lambda rb: rb.__setitem__(slice(None), TensorDict({"x": torch.ones(4)}, [4])), False),
+    ],
+)
+def test_a_write_to_a_composed_buffer_lasts_or_names_the_call_that_does(subclass, write, lost):
+    from torchrl.data import TensorDictReplayBuffer
+
+    kind = type("Own", (TensorDictReplayBuffer,), {}) if subclass else ReplayBuffer
+    rb = kind(storage=CompactingStorage(9), sampler=CompactingSampler(), writer=CompactingWriter())
+    rb.extend(TensorDict({"x": torch.zeros(4), "task": "reach", ("next", "task"): "reach"}, [4]))
+    if lost:
+        with pytest.raises(TypeError, match=r"would be lost.*rb\[:\] = TensorDict"):
+            write(rb)
+    else:
+        write(rb)
+    assert rb["x"].tolist() == [0 if lost else 1] * 4
+    rb[:] = TensorDict({"task": "push"}, [len(rb)])
+    assert rb[2]["task"] == "push"
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda rb, value: rb.set_(("next", "x"), value),
+        lambda rb, value: rb.set_at_(("next", "x"), value[0], 1),
+        lambda rb, value: rb.update_({"next": {"x": value}}),
+        lambda rb, value: rb.update_(TensorDict({("next", "x"): value}, [2])),
+    ],
+)
+def test_an_entry_that_would_overflow_is_not_written(write):
+    rb = make_replay_buffer(4)
+    rb.extend(TensorDict({("next", "x"): torch.zeros(2).half()}, [2]))
+    with pytest.raises(ValueError, match=r"\['x'\] holds 100000.0, which overflows"):
+        write(rb, torch.full((2,), 1e5))
+    assert rb["next", "x"].tolist() == [0, 0]
+    write(rb, torch.full((2,), 1e4))
+    assert rb["next", "x"][1] == 1e4
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("beta", "sampler.beta"), ("retention", "make_")])
+def test_a_setting_assigned_to_the_buffer_or_its_storage_names_the_call(name, remedy):
+    rb = make_replay_buffer(4)
+    for part in (rb, rb.storage):
+        with pytest.raises(AttributeError, match=f"{name} cannot be assigned.*{remedy}"):
+            setattr(part, name, 1)

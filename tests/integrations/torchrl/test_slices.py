@@ -40,7 +40,7 @@ class Envs:
         place = (names % 1000)[..., None]
         values = names // 1000, names // 1000, done, done, place == 0, place
         entries = {k: v for k, v in zip(SIGNALS, values, strict=True) if k in self.signals}
-        return TensorDict({"name": names, **entries}, names.shape)
+        return TensorDict({"name": names, ("next", "name"): names + 1, **entries}, names.shape)
 
 
 def episodes(*lengths):
@@ -349,3 +349,56 @@ def test_latents_that_are_written_back_skip_the_padding():
     rb[batch["index"]] = TensorDict(latent=latent, batch_size=batch.shape)
     assert rb[:]["latent"][:, 2].tolist() == rb[:]["name"].tolist()
     assert rb.storage.stats()["dropped_updates"] == 0
+
+
+def one_run(first, steps, evidence):
+    """Two envs' steps of their first trajectories. `first` has each one's first name."""
+    names = torch.tensor(first)[:, None] + torch.arange(steps)
+    entries = {
+        "observation": {"observation": names / 2, ("next", "observation"): (names + 1) / 2},
+        "step_count": {"step_count": names},
+        None: {},
+    }[evidence]
+    flags = torch.zeros(2, steps, 1, dtype=torch.bool)
+    ids = {IDS: torch.arange(2)[:, None].expand(2, steps), "done": flags, DONE: flags}
+    return TensorDict({"name": names, **ids, **entries}, names.shape)
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=repr)
+@pytest.mark.parametrize("evidence", ["observation", "step_count", None])
+def test_after_a_load_only_a_step_that_shows_it_follows_is_joined(policy, evidence, tmp_path):
+    def reloaded(saved, capacity):
+        rb = make_replay_buffer(capacity, slice_len=L, ndim=2, retention=policy, seed=0)
+        saved.dumps(tmp_path)
+        rb.loads(tmp_path)
+        return rb
+
+    rb = make_replay_buffer(24, slice_len=L, ndim=2, retention=policy)
+    rb.extend(one_run([0, 1000], 5, evidence))
+    rb = reloaded(rb, 24)
+    rb.extend(one_run([5, 2000], 5, evidence))  # the first env goes on, and the second does not
+    wanted = {0, 1, 5, 6, 1000, 1001, 2000, 2001} | ({2, 3, 4} if evidence else set())
+    for each in (rb, pickle.loads(pickle.dumps(rb)), reloaded(rb, 40)):
+        assert set(starts(each.sample(400 * L))) == wanted
+
+    rb.extend(one_run([10, 2005], 4, evidence))  # past the capacity
+    rb = reloaded(rb, 60)
+    rb.extend(one_run([3000, 4000], 4, evidence))
+    unjoined = set() if evidence else {2, 3, 4}
+    assert set(starts(rb.sample(400 * L))) == whole_slices(rb) - unjoined
+
+
+def test_a_second_collector_is_not_joined_to_the_first_ones_open_trajectory():
+    state = None
+    for seed in range(2):
+        rb, env = make_replay_buffer(64, slice_len=L, seed=0), PendulumEnv()
+        if state is not None:
+            rb.load_state_dict(state)
+        env.set_seed(seed)
+        for data in Collector(env, None, frames_per_batch=5, total_frames=10):
+            rb.extend(data)
+        state = rb.state_dict()
+    assert rb[:][IDS].unique().tolist() == [0]
+    slices = rb.sample(200 * L).view(-1, L)
+    assert torch.equal(slices["th"][:, 1:], slices["next", "th"][:, :-1])
+    assert len(slices["index"][:, 0].unique()) == 2 * (10 - L + 1)
