@@ -16,6 +16,7 @@ from .kernels.on_torch.compact import ages, by_lane, row_random_bits
 from .kernels.state import MAGNITUDE, State
 
 Run = int | Literal["episode"] | None
+_OPTIONS = "fraction", "recent", "run", "half_life"
 
 # The stores whose policy has been seen to read errors. Nothing else tells for a user's own.
 _RANKED_BY_ERROR: WeakSet[State] = WeakSet()
@@ -95,6 +96,11 @@ class Retention(ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A new setting takes effect at the next compaction, so a bad one is refused now."""
+        if name in _OPTIONS and value and type(self) in (KeepNewest, KeepAll):
+            raise AttributeError(
+                f"{name} cannot be set to {value!r}, since {self!r} ranks no rows. Make the buffer "
+                "with retention=rc.KeepTop(...) or rc.KeepRandom(...)."
+            )
         if name == "fraction":
             value, _ = _checked_shares(value, 0)
         elif name == "recent":

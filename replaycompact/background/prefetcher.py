@@ -31,6 +31,8 @@ class Prefetcher(FixedSettings):
         depth: The batches drawn ahead, and so the most updates by which a batch's draw is stale.
     """
 
+    _ARGUMENTS = "buffer", "batch_size", "depth"
+
     def __init__(self, buffer: Any, batch_size: int, *, depth: int = 2) -> None:
         check_source("buffer", buffer)
         size = checks.integer("batch_size", batch_size, 1, 2**30)

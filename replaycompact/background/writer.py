@@ -30,6 +30,8 @@ class BackgroundWriter(FixedSettings):
         depth: The most calls that wait at once. One more blocks until there is room.
     """
 
+    _ARGUMENTS = "buffer", "depth"
+
     def __init__(self, buffer: ReplayBuffer, *, depth: int = 16) -> None:
         if not isinstance(buffer, ReplayBuffer):
             raise TypeError(f"buffer is {buffer!r}. Pass an rc.ReplayBuffer.")

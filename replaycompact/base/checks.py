@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf, why: str = "") -> int:
@@ -60,15 +60,17 @@ _SETTINGS = {
 class FixedSettings:
     """Refuses `x.alpha = 0.5`, which Python would take as a new attribute that nothing reads."""
 
+    _ARGUMENTS: ClassVar[tuple[str, ...]] = ()  # this class's own, which are fixed too
+
     if not TYPE_CHECKING:  # where it would make every misspelt attribute pass
 
         def __setattr__(self, name: str, value: Any) -> None:
-            if name in _SETTINGS:
+            if name in _SETTINGS or name in self._ARGUMENTS:
                 known = getattr(type(self), name, None)
                 # A user's subclass may have attributes of its own by these names.
                 ours = type(self).__module__.startswith("replaycompact.")
                 if known.fset is None if isinstance(known, property) else ours:
-                    raise AttributeError(
-                        f"{name} of a {type(self).__name__} cannot be assigned. {_SETTINGS[name]}."
-                    )
+                    kind, own = type(self).__name__, name in self._ARGUMENTS
+                    remedy = f"Make a new {kind} with it" if own else _SETTINGS[name]
+                    raise AttributeError(f"{name} of a {kind} cannot be assigned. {remedy}.")
             super().__setattr__(name, value)

@@ -244,7 +244,9 @@ def shaped_keys(value: Any, device: torch.device) -> Tensor:
     """Keys of any shape, as contiguous int64 on `device`."""
     keys = as_tensor("keys", value)
     if keys.dtype != torch.int64:
-        if keys.numel() and (keys.is_floating_point() or keys.dtype == torch.bool):
+        if keys.numel() and (
+            keys.is_floating_point() or keys.is_complex() or keys.dtype == torch.bool
+        ):
             raise TypeError(f"keys has dtype {keys.dtype}. Pass the integers of batch.key.")
         keys = keys.long()
     return (keys if keys.device == device else moved(keys, device)).contiguous()

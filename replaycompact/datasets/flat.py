@@ -211,4 +211,6 @@ def _plain(value: Any) -> Any:
     """With dicts for HDF5's groups and for TensorDicts."""
     if isinstance(value, Mapping) or nest.is_tensordict(value):
         return {key: _plain(part) for key, part in value.items()}
-    return tuple(map(_plain, value)) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(_plain, value))
+    return value

@@ -37,6 +37,7 @@ class Hindsight(StretchSampler):
         desired: Its entry for the goal that was set.
     """
 
+    _ARGUMENTS = "achieved", "desired"
     _DERIVED = (*StretchSampler._DERIVED, "_index", "_goal_column")  # noqa: SLF001
 
     def __init__(
@@ -107,7 +108,9 @@ class Hindsight(StretchSampler):
 
     def _relabel(self, rows: Batch, goals: Tensor, gamma: float) -> None:
         """Change `rows`, which are views of the batch, in place."""
-        rows.obs[self._desired].copy_(goals)
+        name = f"next_obs[{self._achieved!r}], as the new {self._desired!r},"
+        goals = inputs.cast(name, goals, rows.next_obs[self._desired].dtype)
+        rows.obs[self._desired].copy_(inputs.cast(name, goals, rows.obs[self._desired].dtype))
         desired = rows.next_obs[self._desired].copy_(goals)
         result = self.compute_reward(rows.next_obs[self._achieved], desired, rows)
         if isinstance(result, tuple) and len(result) == 2:

@@ -24,6 +24,8 @@ class Slices(StretchSampler):
         fields: The fields to gather, as for `buffer.get`. The rest are None.
     """
 
+    _ARGUMENTS = "length", "across_episodes", "pad", "fields"
+
     def __init__(
         self,
         buffer: ReplayBuffer,

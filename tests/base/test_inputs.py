@@ -262,3 +262,15 @@ def test_a_saved_namedtuple_loads_without_its_class():
     buffer = rc.ReplayBuffer.load(Path(__file__).parents[1] / "checkpoint/version3_namedtuple.zip")
     seen = buffer.contents().obs
     assert (seen.view.tolist(), seen.legal.tolist()) == ([[1, 2]], [True])
+
+
+def test_a_datasets_namedtuple_comes_back_as_it_went_in():
+    pair = collections.namedtuple("Pair", "left right")
+    steps = {"action": [0] * 3, "reward": [0] * 3, "terminated": [0, 0, 1]}
+    buffer = rc.ReplayBuffer.from_dataset({"obs": pair([1, 2, 3], [4, 5, 6]), **steps})
+    assert type(obs := buffer.contents().obs) is pair and obs.right.tolist() == [4, 5, 6]
+
+
+def test_complex_keys_are_refused():
+    with pytest.raises(TypeError, match=r"keys has dtype torch\.complex64"):
+        rc.ReplayBuffer(2).get(torch.tensor([1j]))

@@ -127,3 +127,56 @@ def test_a_policys_shares_can_be_assigned_and_still_load(tmp_path):
 def test_beta_assigned_to_a_wrapper_is_pointed_to_the_buffer(wrap):
     with pytest.raises(AttributeError, match="buffer's own beta"):
         wrap(rc.ReplayBuffer(8, retention=rc.KeepNewest())).beta = 1
+
+
+def ring():
+    buffer, steps = rc.ReplayBuffer(1000, retention=rc.KeepNewest()), torch.arange(1000.0)[None]
+    obs = {"achieved_goal": steps, "desired_goal": steps}
+    buffer.extend(obs, steps, steps, obs, steps < 0)
+    return buffer
+
+
+@pytest.mark.parametrize(
+    ("wrap", "names"),
+    [
+        (rc.BackgroundWriter, "buffer depth"),
+        (lambda buffer: rc.Prefetcher(buffer, 2), "buffer batch_size depth"),
+        (lambda buffer: rc.Slices(buffer, 2), "length across_episodes pad fields"),
+        (lambda buffer: rc.Hindsight(buffer, print), "achieved desired"),
+    ],
+)
+def test_a_wrappers_own_arguments_cannot_be_assigned(wrap, names):
+    wrapper = wrap(ring())
+    for name in names.split():
+        with pytest.raises(AttributeError, match=f"{name} .*Make a new {type(wrapper).__name__}"):
+            setattr(wrapper, name, 1)
+
+
+@pytest.mark.parametrize("policy", [rc.KeepNewest, rc.KeepAll])
+@pytest.mark.parametrize("name", ["fraction", "recent", "run", "half_life"])
+def test_a_policy_that_ranks_nothing_takes_no_settings(policy, name):
+    with pytest.raises(AttributeError, match=f"{name} cannot be set.*KeepTop"):
+        setattr(policy(), name, 0.5)
+
+
+class Keys(IterableDataset):
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        yield self.sampler.sample(8).key.view(-1).tolist()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda buffer: rc.Slices(buffer, 2),
+        lambda buffer: rc.Returns(buffer, 2, 0.5),
+        lambda buffer: rc.Hindsight(buffer, lambda achieved, desired, rows: achieved),
+        lambda buffer: rc.Mix([buffer, ring()]),
+    ],
+)
+def test_workers_and_epochs_draw_their_own_batches_from_a_sampler(wrap):
+    assert len(set(epochs(Keys(wrap(ring()))))) == 4

@@ -152,3 +152,15 @@ def test_refusals():
     flat.add(state, one, reward_of(one), state, one)
     with pytest.raises(ValueError, match="Store dict observations"):
         sampler.sample(4)
+
+
+@pytest.mark.parametrize(("goal", "dtype"), [(1e6, torch.float16), (300, torch.uint8)])
+def test_a_goal_that_does_not_fit_the_desired_ones_dtype_is_refused(goal, dtype):
+    buffer = rc.ReplayBuffer(8, retention=rc.KeepNewest())
+    obs = {"achieved_goal": torch.tensor([goal]), "desired_goal": torch.zeros(1, dtype=dtype)}
+    buffer.add(obs, [0], [0], obs, [False])
+    sampler = rc.Hindsight(buffer, lambda achieved, desired, rows: achieved, share=1)
+    with pytest.raises(ValueError, match=f"as the new 'desired_goal', holds {goal}"):
+        sampler.sample(1)
+    buffer.update([0], next_obs={"achieved_goal": [200]})
+    assert sampler.sample(1).obs["desired_goal"].tolist() == [200]
