@@ -5,7 +5,7 @@ Nothing counts references: a *sweep* looks at all rows afresh, and frees every o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,30 +33,40 @@ class Users(NamedTuple):
             for cells in side.unbind(1):
                 yield cells.long().mul_(live)
 
+    def offsets(self) -> list[int]:
+        """The bytes from a row's start to its cells for `obs`, and to those for `next_obs`."""
+        return [self.state.columns[i][0] for i in self.layout.shared[0].columns]
+
     def of_steps(self) -> Tensor:
         return torch.cat([cells.reshape(-1) for cells in self.pinned]).long()
 
 
+def pinned_by(pool: Pool, users: Users) -> Tensor:
+    """A bool for every cell, cell 0 included: whether a step that is not yet a row refers to it."""
+    used = torch.zeros(1 + pool.envs * pool.cells, dtype=torch.bool, device=pool.device)
+    return used.index_fill_(0, users.of_steps(), True)
+
+
 def in_use(pool: Pool, users: Users) -> Tensor:
     """bool `[envs, cells]`: whether a row or a step refers to the cell."""
-    used = torch.zeros(len(pool.frames), dtype=torch.bool, device=pool.device)
-    used.index_fill_(0, users.of_steps(), True)
+    used = pinned_by(pool, users)
     for cells in users.of_rows():
         used.index_fill_(0, cells, True)
     return used[1:].view(pool.envs, pool.cells)
 
 
-def free_all_but(pool: Pool, used: Tensor) -> None:
-    """List the other cells as free, so that the lowest is taken first."""
+def free_all_but(pool: Pool, used: Tensor, when: Tensor | None = None) -> None:
+    """List the other cells as free, lowest on top, unless the one bool `when` is false."""
     passed = (~used).cumsum(1)
     room, number = passed[:, -1:], torch.arange(pool.cells, device=pool.device)
     cells = torch.arange(1, len(pool.frames), dtype=torch.int32, device=pool.device)
-    # No cell counts as free while the list is rewritten, in case Ctrl-C comes in between.
-    pool.room.zero_()
-    pool.free.scatter_(
-        1, torch.where(used, room + number - passed, room - passed), cells.view_as(used)
-    )
-    pool.room.copy_(room[:, 0])
+    places = torch.where(used, room + number - passed, room - passed)
+    free, room = torch.empty_like(pool.free).scatter_(1, places, cells.view_as(used)), room[:, 0]
+    if when is not None:
+        free, room = torch.where(when, free, pool.free), torch.where(when, room, pool.room)
+    # The list only grows, so if Ctrl-C comes in between, the old room covers free cells still.
+    pool.free.copy_(free)
+    pool.room.copy_(room)
 
 
 def rows_that_fit(pool: Pool, users: Users, budget: int, places: Tensor) -> Tensor:
@@ -101,46 +111,3 @@ def move_frames(old: Pool, new: Pool, users: Users) -> list[tuple[Tensor, Tensor
                 cells.copy_(targets[cells])
     new.latest.copy_(targets[old.latest])
     return [(cells, targets[cells]) for cells in users.pinned if cells is not old.latest]
-
-
-class RoomEstimate:
-    """A lower bound on every lane's free cells, so that `add` need not wait for a GPU to ask.
-
-    Each step is counted as taking the most that it could. When the bound has halved, a copy of the
-    true number to the host is started, which has long arrived when the bound runs out. The bound
-    only says when to look: what is evicted never depends on it.
-    """
-
-    def __init__(self, per_step: int) -> None:
-        self._per_step = per_step  # the most cells that one step can take
-        self.reset(0)
-
-    def reset(self, least: int) -> None:
-        self._fetching: tuple[Callable[[], int], int] | None = None  # with `least` at that time
-        self.least, self._halfway = least, least // 2
-
-    def has_room(self) -> bool:
-        if self.least < self._per_step and self._fetching is not None:
-            arrived, then = self._fetching
-            self.reset(arrived() - (then - self.least))
-        return self.least >= self._per_step
-
-    def count_step(self, room: Tensor) -> None:
-        """Count a step that is about to take its cells from `room`."""
-        if self._fetching is None and 2 * self._per_step <= self.least <= self._halfway:
-            self._fetching = _start_fetch(room.min()), self.least
-        self.least -= self._per_step
-
-
-def _start_fetch(number: Tensor) -> Callable[[], int]:
-    """Start a copy to the host. Reading it waits for that, and not for the work queued since."""
-    if number.is_cpu:
-        return number.__int__
-    copy = number.to("cpu", non_blocking=True)
-    done = torch.cuda.current_stream(number.device).record_event()
-
-    def arrived() -> int:
-        done.synchronize()
-        return int(copy)
-
-    return arrived

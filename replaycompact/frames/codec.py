@@ -17,10 +17,11 @@ from ..retention import run_of
 from ..store import RowStore
 from ..store.keep_all import FullError
 from ..store.layout import Layout
-from .cells import RoomEstimate, Users, free_all_but, in_use, move_frames, rows_that_fit
+from .cells import Users, free_all_but, in_use, move_frames, rows_that_fit
 from .layout import SharedLayout
 from .options import SharedFrames
-from .pool import FrameKernels, Pool, frame_bytes
+from .pool import FrameKernels, Pool, Stacks, frame_bytes
+from .room import RoomEstimate
 from .served import PolicyLayout
 
 # The share of a ring's pool that a sweep must free, so that sweeps stay rare.
@@ -53,7 +54,8 @@ class FrameCodec:
         self._per_step = 2 * frames.stack  # the most cells that one step can take
         # Cells beyond the rows' own: for the last step, the next, and those in `_waiting`.
         self._spare = 2 * self._per_step + (n_step + 1) * frames.stack * (n_step > 1)
-        self._room = RoomEstimate(self._per_step)
+        self._room = RoomEstimate(self._per_step)  # of free cells
+        self._unused = RoomEstimate(self._per_step)  # of those that a sweep would leave free
         self._warned_of_overlap = False
         self._drawn: tuple[Tensor, Sequence[Tensor]] | None = None  # the last batch's cells
 
@@ -102,16 +104,47 @@ class FrameCodec:
     def encode(self, store: RowStore, step: Write) -> Write:
         store.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
         store.recover()
-        if not self._room.has_room():
+        if not self._room.covers(self._per_step):
             self._find_room(store, step.order)
-        self._room.count_step(self.pool.room)
-        sources, stacks = list(step.sources), []
+        sources, stacks = self._swap_stacks(store, step, self.pool.sides)
+        self._spend(1)
+        self._kernels.share(self.pool, stacks, step.order)
+        self._room.report_if_due(self.pool.room)
+        return Write(sources, *step[1:])
+
+    def encode_run(self, store: RowStore, steps: Write, start: int, stop: int) -> Write | None:
+        """As many of the steps from `start` to `stop` as surely fit the pool, as they are stored.
+
+        Store them before the next compaction, which would free their frames. If fewer than two
+        fit, it gives None and takes none: `encode` then makes room for the next.
+        """
+        store.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
+        store.recover()
+        pool, stack = self.pool, self.frames.stack
+        if (count := self._room.steps_that_fit(stop - start)) < 2:
+            return None
+        run = steps.part(start, start + count)
+        cells = pool.latest.new_empty(pool.envs, count, 2 * stack)
+        sources, stacks = self._swap_stacks(store, run, cells.split(stack, 2))
+        self._spend(count)
+        self._kernels.share_steps(pool, stacks, run.order, cells)
+        self._room.report_if_due(self.pool.room)
+        return Write(sources, *run[1:])
+
+    def _swap_stacks(
+        self, store: RowStore, write: Write, sides: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[tuple[Stacks, Stacks]]]:
+        """The write's sources with these cells in place of its shared arrays, and those arrays."""
+        sources, stacks, lead = list(write.sources), [], 1 if write.steps is None else 2
         for shared in _layout(store).shared:
             obs, after = shared.columns
-            stacks.append((shared.stacks(sources[obs]), shared.stacks(sources[after])))
-            sources[obs], sources[after] = self.pool.sides
-        self._kernels.share(self.pool, stacks, step.order)
-        return Write(sources, *step[1:])
+            stacks.append((shared.stacks(sources[obs], lead), shared.stacks(sources[after], lead)))
+            sources[obs], sources[after] = sides
+        return sources, stacks
+
+    def _spend(self, steps: int) -> None:
+        self._room.spend(steps)
+        self._unused.spend(steps)
 
     def decode(
         self,
@@ -147,27 +180,44 @@ class FrameCodec:
                 self._kernels.assemble(self.pool, part, wanted, outs)
 
     def _find_room(self, store: RowStore, mask: Tensor | None) -> None:
-        """Read the true room, and free more if a lane of this step may run out. A GPU waits."""
-        pool = self.pool
-        self._room.reset(int(pool.room.min()))
-        if self._room.has_room():
-            return
-        if mask is not None and not (mask & (pool.room < self._per_step)).any():
-            return
-        if store.keeps_all:
-            return self._sweep_or_refuse(store, mask)
-        share = _RING_HEADROOM if store.state.ring else (1 - store.retention.fraction) / 2
+        """Free more cells if a lane of this step may run out. A GPU waits once, and to evict."""
+        pool, ring = self.pool, store.state.ring
+        share = _RING_HEADROOM if ring else (1 - store.retention.fraction) / 2
         wanted = self._per_step + int(share * (pool.cells - self._spare))
+        short = pool.room < self._per_step
+        short = (short if mask is None else short & mask).any()
+        # Only a ring has cells to gain without evicting. Its sweep may be due or only near, and a
+        # GPU prepares it either way, so that one wait answers every question.
+        if short.is_cpu or not ring:
+            least, due = torch.stack([pool.room.min(), short.int()]).tolist()
+            self._room.reset(least)
+            if not due:
+                return
+            if store.keeps_all:
+                return self._sweep_or_refuse(store, mask)
         with store.stopwatch.running():
-            used = in_use(pool, users := self.users(store))
-            if int((counts := used.sum(1)).max()) > pool.cells - wanted:
-                self._warn_of_overlap(store.state, counts)
+            used = self._kernels.in_use(pool, self.users(store))
+            unused = pool.cells - used.sum(1)
+            if ring and not short.is_cpu and self._unused.covers(wanted):
+                # No row has to go, so the GPU can decide alone whether to sweep now.
+                self._kernels.free_all_but(pool, used, short)
+                self._room.report(pool.room)
+                return self._unused.report(unused)
+            fewest, lane = unused.min(0)
+            rows = store.state.lengths.gather(0, lane[None])[0]
+            numbers = pool.room.min().long(), short.long(), fewest, rows
+            least, due, spare, held = torch.stack(numbers).tolist()
+            if due and spare < wanted:
+                self._warn_of_overlap(store.state, pool.cells - spare, held)
+                users = self.users(store)
                 self.evictions += store.trim(
                     partial(rows_that_fit, pool, users, pool.cells - wanted)
                 )
-                used = in_use(pool, users)
-            free_all_but(pool, used)
-        self._room.reset(wanted)
+                used, spare = self._kernels.in_use(pool, users), wanted
+            if due:
+                self._kernels.free_all_but(pool, used)
+        self._unused.reset(spare)
+        self._room.reset(spare if due else least)
 
     def _sweep_or_refuse(self, store: RowStore, mask: Tensor | None) -> None:
         users = self.users(store)
@@ -191,9 +241,7 @@ class FrameCodec:
     def end_trial(self) -> None:
         self._before_trial = ()
 
-    def _warn_of_overlap(self, state: State, counts: Tensor) -> None:
-        lane = counts.argmax()
-        frames, rows = int(counts[lane]), int(state.lengths[lane])
+    def _warn_of_overlap(self, state: State, frames: int, rows: int) -> None:
         if 0 < rows < _POOR_FILL * state.slots and not self._warned_of_overlap:
             self._warned_of_overlap = True
             warnings.warn(
@@ -218,8 +266,9 @@ class FrameCodec:
         return max(1, min(math.ceil(extra / margin), store.state.slots // _LEAST_RUNS))
 
     def sweep(self, store: RowStore) -> None:
-        self._room.reset(0)
-        free_all_but(self.pool, in_use(self.pool, self.users(store)))
+        pool = self.pool
+        self._kernels.free_all_but(pool, self._kernels.in_use(pool, self.users(store)))
+        self._room.report(pool.room)
 
     def resize(self, store: RowStore, new: State) -> tuple[Callable[[], None], int]:
         pool, users = self._new_pool(store, new, _layout(store)), self.users(store, new)
@@ -237,6 +286,7 @@ class FrameCodec:
             for cells, renumbered in pinned:
                 cells.copy_(renumbered)
             self._room.reset(0)
+            self._unused.reset(0)
             self.end_trial()
             self.pool, self.evictions, self._drawn = pool, evictions, None
 
@@ -250,7 +300,7 @@ class FrameCodec:
         )
 
     def stats(self, store: RowStore) -> dict[str, float]:
-        used = int(in_use(self.pool, self.users(store)).sum()) if store.layout else 0
+        used = int(self._kernels.in_use(self.pool, self.users(store)).sum()) if store.layout else 0
         capacity = store.envs * self._cells_per_lane(store.state.slots)
         asked = run_of(store.retention)
         run = max(self.run_length(store), asked if isinstance(asked, int) else 1)

@@ -23,9 +23,9 @@ class Shared(NamedTuple):
     part: Part
     runs: dict[tuple[int, ...], int]  # `Stacks.run`, for each set of strides that needs no copy
 
-    def stacks(self, tensor: Tensor) -> Stacks:
-        """An argument of `add` as the kernels take it, copied only if its strides call for that."""
-        if (run := self.runs.get(tensor.stride()[1:])) is None:
+    def stacks(self, tensor: Tensor, lead: int = 1) -> Stacks:
+        """Stacks behind `lead` axes as the kernels take them, copied only if their strides must."""
+        if (run := self.runs.get(tensor.stride()[lead:])) is None:
             return Stacks(tensor.contiguous(), self.part.run)
         return Stacks(tensor, run)
 

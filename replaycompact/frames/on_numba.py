@@ -27,16 +27,25 @@ from ..kernels.on_numba.machine import (
 )
 from ..kernels.on_numba.threads import parallel
 from ..kernels.on_numba.translate import helper
+from .cells import Users, pinned_by
 from .pool import GUESSES, Part, Pool, Stacks
 
 BUNDLE = Bundle("frames", __name__)
 _LARGE = 1 << 23  # bytes of a batch, beyond which it would only flush the cache
 # Short runs are copied this many bytes at a time. The next run overwrites the excess.
 _WIDE = 16
-_ENTRY = 8  # words that describe a part: offset, size, and each side's address, stride and run
+_ENTRY = 10  # words that describe a part: offset, size, and each side's address, strides and run
+_LANES = 256
 
 
 def share(pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) -> None:
+    share_steps(pool, sources, mask, None)
+
+
+def share_steps(
+    pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None, out: Tensor | None
+) -> None:
+    """Without `out`, there is one step and no axis for it."""
     if pool.prepared is None:
         workers = min(pool.envs, torch.get_num_threads())
         # Each thread's scratch: a step's frames with the interleaving undone, then the cells of the
@@ -47,12 +56,31 @@ def share(pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) 
         arrays = pool.frames, pool.free, pool.room, pool.latest, pool.guesses, scratch
         sizes = workers, pool.envs, pool.cells, pool.stack, pool.frame_bytes, len(pool.parts)
         pool.prepared = [*sizes, planes, each, *[array.data_ptr() for array in arrays]]
-    job = [*pool.prepared, address_of(mask)]
+    steps = 1 if out is None else out.shape[1]
+    # A lane's next step reads these frames. Within one call it finds them in the cache.
+    streams = steps == 1 and pool.envs * pool.frame_bytes >= _LARGE
+    job = [*pool.prepared, address_of(mask), steps, address_of(out), streams]
     for part, pair in zip(pool.parts, sources, strict=True):
         job += part[:2]
         for tensor, run in pair:
-            job += (tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, run)
-    _share(job[0], pool.envs * job[6], job)
+            strides, unit = tensor.stride(), tensor.itemsize
+            by_step = 0 if out is None else strides[1] * unit
+            job += (tensor.data_ptr(), strides[0] * unit, by_step, run)
+    _share(job[0], pool.envs * steps * job[6], job)
+
+
+def in_use(pool: Pool, users: Users) -> Tensor:
+    used, state = pinned_by(pool, users), users.state
+    job = [state.envs, state.slots, pool.stack, state.keys.data_ptr(), state.rows.data_ptr()]
+    job += (state.row_bytes, *users.offsets(), used.data_ptr())
+    _mark(state.envs, 64 * state.capacity, job)
+    return used[1:].view(pool.envs, pool.cells)
+
+
+def free_all_but(pool: Pool, used: Tensor, when: Tensor | None = None) -> None:
+    if when is None or when:
+        job = [pool.cells, used.data_ptr(), pool.free.data_ptr(), pool.room.data_ptr()]
+        _list_free(pool.envs, 8 * used.numel(), job)
 
 
 def assemble(pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:
@@ -136,46 +164,82 @@ def _weave(
 @parallel(BUNDLE)
 def _share(first: int, last: int, job: int) -> None:
     workers, envs, lane_cells, stack, frame_bytes, parts, planes, each = words(job, 8)
-    frames, free, rooms, latests, table, scratch, mask = words(job + 8 * 8, 7)
-    entries, room, guesses = job + 8 * 15, at(rooms, np.int32), at(table, np.int32)
+    frames, free, rooms, latests, table, scratch, mask, steps, out, streams = words(job + 8 * 8, 10)
+    entries, room, guesses = job + 8 * 18, at(rooms, np.int32), at(table, np.int32)
     planar = scratch + first * each
     cells, starts = at(planar + planes, np.int64), at(planar + planes + 8 + 24 * stack, np.int64)
-    for env in range(first * envs // workers, last * envs // workers):
-        if mask and not at(mask, np.uint8)[env]:
-            continue
-        for p in range(parts):
-            offset, size = words(entries + 8 * _ENTRY * p, 2)
-            for side in range(2):
-                address, stride, run = words(entries + 8 * (_ENTRY * p + 2 + 3 * side), 3)
-                starts[2 * p + side] = address + env * stride
-                if run < size:
-                    starts[2 * p + side] = planar + stack * (2 * offset + side * size)
-                    _split(starts[2 * p + side], address + env * stride, size, run, stack)
-
+    for number in range(first * envs // workers * steps, last * envs // workers * steps):
+        env, step = divmod(number, steps)
         latest = at(latests + 8 * stack * env, np.int32)
-        cells[0] = 0
-        for j in range(stack):
-            cells[1 + j] = latest[stack + j]
-        for i in range(2 * stack):
-            side, j = i // stack, i % stack
-            cell, same = -1, False
-            for guess in range(GUESSES):
-                if same or cell == cells[guesses[GUESSES * i + guess]]:
-                    continue
-                cell, same = cells[guesses[GUESSES * i + guess]], True
-                for p in range(parts):
-                    offset, size = words(entries + 8 * _ENTRY * p, 2)
-                    frame = starts[2 * p + side] + j * size
-                    same = same and _memcmp(frames + cell * frame_bytes + offset, frame, size) == 0
-            if not same:
-                room[env] -= 1
-                cell = at(free, np.int32)[env * lane_cells + room[env]]
-                for p in range(parts):
-                    offset, size = words(entries + 8 * _ENTRY * p, 2)
-                    copy_bytes(
-                        frames + cell * frame_bytes + offset, starts[2 * p + side] + j * size, size
+        if not mask or at(mask, np.uint8)[number]:
+            for p in range(parts):
+                offset, size = words(entries + 8 * _ENTRY * p, 2)
+                for side in range(2):
+                    source, by_env, by_step, run = words(
+                        entries + 8 * (_ENTRY * p + 2 + 4 * side), 4
                     )
-            cells[1 + stack + i] = latest[i] = cell
+                    starts[2 * p + side] = source = source + env * by_env + step * by_step
+                    if run < size:
+                        starts[2 * p + side] = planar + stack * (2 * offset + side * size)
+                        _split(starts[2 * p + side], source, size, run, stack)
+
+            cells[0] = 0
+            for j in range(stack):
+                cells[1 + j] = latest[stack + j]
+            for i in range(2 * stack):
+                side, j = i // stack, i % stack
+                cell, same = -1, False
+                for guess in range(GUESSES):
+                    if same or cell == cells[guesses[GUESSES * i + guess]]:
+                        continue
+                    cell, same = cells[guesses[GUESSES * i + guess]], True
+                    for p in range(parts):
+                        offset, size = words(entries + 8 * _ENTRY * p, 2)
+                        known = frames + cell * frame_bytes + offset
+                        same = same and _memcmp(known, starts[2 * p + side] + j * size, size) == 0
+                if not same:
+                    room[env] -= 1
+                    cell = at(free, np.int32)[env * lane_cells + room[env]]
+                    for p in range(parts):
+                        offset, size = words(entries + 8 * _ENTRY * p, 2)
+                        to = frames + cell * frame_bytes + offset
+                        if streams:
+                            stream_bytes(to, starts[2 * p + side] + j * size, size)
+                        else:
+                            copy_bytes(to, starts[2 * p + side] + j * size, size)
+                cells[1 + stack + i] = latest[i] = cell
+        if out:
+            for i in range(2 * stack):
+                at(out, np.int32)[2 * stack * number + i] = latest[i]
+    if streams:
+        fence()
+
+
+@parallel(BUNDLE)
+def _mark(first: int, last: int, job: int) -> None:
+    envs, slots, stack, keys, rows, row_bytes, obs, after, flags = words(job, 9)
+    used = at(flags, np.uint8)
+    # A few lanes at a time, whose flags stay in the cache while their rows go by.
+    for start in range(first, last, _LANES):
+        for slot in range(slots):
+            for position in range(slot * envs + start, slot * envs + min(start + _LANES, last)):
+                if at(keys, np.int64)[position] >= 0:
+                    row = rows + position * row_bytes
+                    for j in range(stack):
+                        used[at(row + obs, np.int32)[j]] = 1
+                        used[at(row + after, np.int32)[j]] = 1
+
+
+@parallel(BUNDLE)
+def _list_free(first: int, last: int, job: int) -> None:
+    lane_cells, flags, lists, rooms = words(job, 4)
+    for env in range(first, last):
+        free, room = at(lists + 4 * env * lane_cells, np.int32), 0
+        for i in range(lane_cells):
+            cell = (env + 1) * lane_cells - i
+            free[room] = cell  # the next overwrites it if it is in use, which spares a branch
+            room += 1 - np.int64(at(flags, np.uint8)[cell - 1])
+        at(rooms, np.int32)[env] = room
 
 
 @parallel(BUNDLE)

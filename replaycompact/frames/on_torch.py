@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..kernels.on_torch.rows import as_bytes
+from .cells import free_all_but, in_use
 from .pool import GUESSES, Part, Pool, Stacks
+
+__all__ = ["assemble", "free_all_but", "in_use", "planar", "share", "share_steps"]
 
 
 def planar(pool: Pool, part: Part, stacks: Stacks) -> Tensor:
@@ -45,6 +48,20 @@ def share(pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) 
     pool.room.copy_(torch.where(active, room[:, -1], pool.room))
     pool.frames[cells] = new
     pool.latest.copy_(torch.where(active[:, None], cells, pool.latest))
+
+
+def share_steps(
+    pool: Pool,
+    sources: Sequence[Sequence[Stacks]],
+    mask: Tensor | None,
+    out: Tensor,
+    share: Callable[[Pool, Sequence[Sequence[Stacks]], Tensor | None], None] = share,
+) -> None:
+    masks = None if mask is None else mask.T.contiguous()
+    for step, cells in enumerate(out.unbind(1)):
+        stacks = [[Stacks(tensor[:, step], run) for tensor, run in pair] for pair in sources]
+        share(pool, stacks, None if masks is None else masks[step])
+        cells.copy_(pool.latest)
 
 
 def assemble(pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:

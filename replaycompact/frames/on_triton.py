@@ -2,6 +2,7 @@
 
 `_compare` flags each guess that differs from its frame, `_assign` gives each frame a known cell or
 a free one, and `_keep` copies the new frames in. `_stack` or `_weave` puts a batch together.
+For one array that is not stacked, `_share_single` does all three, for any number of steps.
 """
 
 import math
@@ -14,15 +15,50 @@ from torch import Tensor
 
 from ..kernels.on_triton.launch import Kernel, cdiv, power_of_two
 from ..kernels.on_triton.rows import ROWS, copy_rows, stripes_for, unsigned
+from . import on_torch
+from .cells import free_all_but, in_use
 from .on_torch import planar
 from .pool import GUESSES, Part, Pool, Stacks
+
+__all__ = ["assemble", "free_all_but", "in_use", "share", "share_steps"]
 
 _GUESSES = tl.constexpr(GUESSES)
 _TILE = tl.constexpr(64)  # words of each frame that are compared at a time
 _BLOCK = tl.constexpr(1024)  # words of an interleaved stack that a program fills at a time
+# `_share_single` gives a frame to one program, so a larger one is better spread over many.
+_LARGEST_SINGLE = 1 << 16
+
+
+def _is_single(pool: Pool) -> bool:
+    return pool.stack == 1 and len(pool.parts) == 1 and 0 < pool.frame_bytes <= _LARGEST_SINGLE
+
+
+def _launch_single(
+    pool: Pool, pair: Sequence[Stacks], mask: Tensor | None, out: Tensor | None
+) -> None:
+    size, place = pool.frame_bytes, [pool.frames.data_ptr()]
+    for tensor, _ in pair:
+        strides, unit = tensor.stride(), tensor.itemsize
+        place += tensor.data_ptr(), strides[0] * unit, 0 if out is None else strides[1] * unit
+    align = math.gcd(16, size, *place)
+    width = min(power_of_two(size // min(align, 4)), 1024)
+    lanes, steps = min(1024 // width, 128), 1 if out is None else out.shape[1]
+    arrays = pool.latest, pool.free, pool.room, mask, out
+    sizes = pool.envs, steps, pool.cells, size, align, lanes, width
+    _share_single((cdiv(pool.envs, lanes),), pool.device, *arrays, *place, *sizes)
+
+
+def share_steps(
+    pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None, out: Tensor
+) -> None:
+    if _is_single(pool):
+        return _launch_single(pool, sources[0], mask, out)
+    on_torch.share_steps(pool, sources, mask, out, share)
 
 
 def share(pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None) -> None:
+    if _is_single(pool):
+        return _launch_single(pool, sources[0], mask, None)
     envs, stack, device = pool.envs, pool.stack, pool.device
     count = envs * 2 * stack
     if pool.prepared is None:
@@ -181,6 +217,87 @@ def _keep(
     cell = tl.load(fresh + number, env < envs, other=0).to(tl.int64)
     source = _incoming(obs + env * obs_stride, after + env * after_stride, i, STACK, SIZE)
     copy_rows(frames + cell * PITCH, source, cell > 0, SIZE, ALIGN)
+
+
+@triton.jit
+def _words_at(address: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    WORD: tl.constexpr = unsigned(4 if ALIGN >= 4 else ALIGN)
+    return tl.multiple_of(address.to(tl.pointer_type(WORD)), ALIGN)[:, None]
+
+
+@Kernel
+def _share_single(
+    latest: tl.tensor,
+    free: tl.tensor,
+    rooms: tl.tensor,
+    mask: tl.tensor,
+    out: tl.tensor,
+    frames: tl.int64,
+    obs: tl.int64,
+    obs_by_env: tl.int64,
+    obs_by_step: tl.int64,
+    after: tl.int64,
+    after_by_env: tl.int64,
+    after_by_step: tl.int64,
+    envs: tl.int64,
+    steps: tl.int64,
+    lane_cells: tl.int64,
+    SIZE: tl.constexpr,
+    ALIGN: tl.constexpr,
+    LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """With `stack=1`, each frame has two guesses: the frame before it, and then zeros."""
+    WORDS: tl.constexpr = SIZE // (4 if ALIGN >= 4 else ALIGN)
+    env = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    real = env < envs
+    room = tl.load(rooms + env, real, other=0)
+    first = tl.load(latest + 2 * env, real, other=0)
+    second = tl.load(latest + 2 * env + 1, real, other=0)
+    step = tl.zeros((), tl.int64)
+    while step < steps:
+        active = real
+        if mask is not None:
+            active &= tl.load(mask + env * steps + step, real, other=0) != 0
+        last = _words_at(frames + second.to(tl.int64) * SIZE, ALIGN)
+        before = _words_at(obs + env * obs_by_env + step * obs_by_step, ALIGN)
+        later = _words_at(after + env * after_by_env + step * after_by_step, ALIGN)
+        # Bits 0 and 1: `obs` differs from its first guess, and from zeros. 2 and 3: `next_obs`.
+        unlike = tl.zeros((LANES, WIDTH), tl.int32)
+        for start in range(0, WORDS, WIDTH):
+            word = tl.multiple_of(start + tl.arange(0, WIDTH), WIDTH)[None, :]
+            inside = active[:, None] & (word < WORDS)
+            a, b = tl.load(before + word, inside, other=0), tl.load(later + word, inside, other=0)
+            unlike |= tl.where(a != tl.load(last + word, inside, other=0), 1, 0)
+            unlike |= tl.where(a != 0, 2, 0) | tl.where(b != a, 4, 0) | tl.where(b != 0, 8, 0)
+        changed, filled = tl.max(unlike & 1, 1) > 0, tl.max(unlike & 2, 1) > 0
+        new_obs = changed & filled
+        room -= new_obs.to(tl.int32)
+        taken = tl.load(free + env * lane_cells + room, new_obs, other=0)
+        first = tl.where(active, tl.where(changed, taken, second), first)
+        changed, filled = tl.max(unlike & 4, 1) > 0, tl.max(unlike & 8, 1) > 0
+        new_after = changed & filled
+        room -= new_after.to(tl.int32)
+        taken = tl.load(free + env * lane_cells + room, new_after, other=0)
+        second = tl.where(active, tl.where(changed, taken, first), second)
+
+        tl.debug_barrier()
+        obs_cell = _words_at(frames + first.to(tl.int64) * SIZE, ALIGN)
+        after_cell = _words_at(frames + second.to(tl.int64) * SIZE, ALIGN)
+        for start in range(0, WORDS, WIDTH):
+            word = tl.multiple_of(start + tl.arange(0, WIDTH), WIDTH)[None, :]
+            inside = new_obs[:, None] & (word < WORDS)
+            tl.store(obs_cell + word, tl.load(before + word, inside), inside)
+            inside = new_after[:, None] & (word < WORDS)
+            tl.store(after_cell + word, tl.load(later + word, inside), inside)
+        if out is not None:
+            tl.store(out + 2 * (env * steps + step), first, real)
+            tl.store(out + 2 * (env * steps + step) + 1, second, real)
+        tl.debug_barrier()
+        step += 1
+    tl.store(latest + 2 * env, first, real)
+    tl.store(latest + 2 * env + 1, second, real)
+    tl.store(rooms + env, room, real)
 
 
 @Kernel

@@ -11,13 +11,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..base.devices import zeros
 from ..kernels.workspace import Workspace
+
+if TYPE_CHECKING:
+    from .cells import Users
 
 GUESSES = 4  # known frames that a new one is compared with
 
@@ -102,6 +105,20 @@ class FrameKernels(Protocol):
         A frame takes the cell of the first of its guesses with the same bytes, or else a free one.
         Every lane of the bool `mask` must have `2 * stack` free.
         """
+
+    def share_steps(
+        self, pool: Pool, sources: Sequence[Sequence[Stacks]], mask: Tensor | None, out: Tensor
+    ) -> None:
+        """`share` for each of `[envs, steps]` in turn, with room for all of them.
+
+        Contiguous int32 `out[envs, steps, 2 * stack]` gets `pool.latest` as each step leaves it.
+        """
+
+    def in_use(self, pool: Pool, users: Users) -> Tensor:
+        """bool `[envs, cells]`: whether a row or a step refers to the cell."""
+
+    def free_all_but(self, pool: Pool, used: Tensor, when: Tensor | None = None) -> None:
+        """List the other cells as free, lowest on top, unless the one bool `when` is false."""
 
     def assemble(self, pool: Pool, part: Part, cells: Tensor, outs: Sequence[Tensor]) -> None:
         """Fill one or two contiguous `outs` with stacks, from int32 `cells[outs, rows, stack]`."""

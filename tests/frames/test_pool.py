@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import replaycompact as rc
-from tests.conftest import BACKENDS
 from tests.frames.streams import Stream, assert_among, assert_same
 
 
@@ -148,16 +147,12 @@ def test_tiny_lanes_take_stacks_that_share_nothing(policy, slots, n_step):
             assert_among(ours.sample(4), everything)
 
 
-@pytest.mark.parametrize("backend", [b for b in BACKENDS if b != ("torch", "cpu")], ids="-".join)
-def test_add_waits_for_the_pools_room_once_after_a_compaction(backend, monkeypatch):
-    if backend.interpreted:
-        pytest.skip("the interpreter is slow")
-    buffer, waits = backend.buffer(2048, frames=rc.SharedFrames(4)), []
+def test_the_room_is_known_without_asking_while_the_pool_is_not_full(monkeypatch):
+    buffer, asked = rc.ReplayBuffer(2048, frames=rc.SharedFrames(4)), []
     find = buffer._store.codec._find_room
-    monkeypatch.setattr(buffer._store.codec, "_find_room", lambda *args: waits.append(find(*args)))
+    monkeypatch.setattr(buffer._store.codec, "_find_room", lambda *args: asked.append(find(*args)))
     buffer.extend(**long_run(1, 3000, 200))
-    # And once at the first step.
-    assert (buffer.stats()["compactions"], len(waits)) == (2, 3)
+    assert (buffer.stats()["compactions"], len(asked)) == (2, 1)  # at the first step
 
 
 @pytest.mark.filterwarnings("ignore:An env's .* frames are taken")
