@@ -27,12 +27,18 @@ def batch_of(
     kind: Callable[..., Kind], layout: Layout, tensors: Sequence[Tensor], device: torch.device
 ) -> Kind:
     """Stored columns, a weight and a key as a batch on `device`, in the dtypes they came in."""
-    *columns, weight, key = tensors
-    if key.device != device:
-        *columns, weight, key = (moved(tensor, device) for tensor in tensors)
-    if layout.narrowed:
-        columns = [t.to(column.dtype) for t, column in zip(columns, layout.columns, strict=True)]
+    *columns, weight, key = _as_served(layout, tensors, device)
     return kind(**layout.nested(columns, key.shape), weight=weight, key=key)
+
+
+def _as_served(layout: Layout, tensors: Sequence[Any], device: torch.device) -> Sequence[Any]:
+    """Move, and only then widen, so that fewer bytes travel. A column left out stays None."""
+    if tensors[-1].device != device:
+        tensors = [None if t is None else moved(t, device) for t in tensors]
+    if layout.narrowed:
+        pairs = zip(tensors, layout.columns + _ADDED, strict=True)
+        tensors = [None if t is None else t.to(column.dtype) for t, column in pairs]
+    return tensors
 
 
 def targets_in(
@@ -135,17 +141,12 @@ class PartialBatch(Generic[Kind]):
         for name, (_, columns) in layout.fields.items():
             for c in columns:
                 wanted = name in self._names
-                self.columns.append(_room((*lead, *c.shape), c.stored, device) if wanted else None)
-        self.weight, self.key = (_room(lead, column.stored, device) for column in _ADDED)
+                self.columns.append(c.empty(self._lead, device) if wanted else None)
+        self.weight, self.key = (column.empty(self._lead, device) for column in _ADDED)
 
     def batch(self, kind: Callable[..., Kind], device: torch.device) -> Kind:
         """The filled tensors on `device`, in the dtypes that they came in. The rest are None."""
-        tensors = [*self.columns, self.weight, self.key]
-        if self.key.device != device:
-            tensors = [None if t is None else moved(t, device) for t in tensors]
-        if self._layout.narrowed:
-            pairs = zip(tensors, self._layout.columns + _ADDED, strict=True)
-            tensors = [None if t is None else t.to(column.dtype) for t, column in pairs]
+        tensors = _as_served(self._layout, [*self.columns, self.weight, self.key], device)
         values, start = {"weight": tensors[-2], "key": tensors[-1]}, 0
         for name, (spec, columns) in self._layout.fields.items():
             if name not in self._names:
@@ -155,9 +156,3 @@ class PartialBatch(Generic[Kind]):
                 values[name] = nest.unflatten(spec, leaves, self._lead)
             start += len(columns)
         return kind(**values)
-
-
-def _room(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    # torch reads sizes twice as fast one by one as in a tuple.
-    sizes: Any = shape or [()]
-    return torch.empty(*sizes, dtype=dtype, device=device)
