@@ -25,6 +25,7 @@ from ..retention import Retention
 from ..store import RowStore
 from ..store.layout import Layout
 from ..store.protocols import Allocator
+from ..store.rows import checked_seed
 from ..store.stats import stats
 from . import collector, compiled, serving
 from .collector import Collector
@@ -183,7 +184,7 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
 
     def reseed(self, seed: int) -> None:
         """Draw from now on as a new buffer with this seed would."""
-        self._store.reseed(checks.integer("seed", seed, -(2**63), 2**64 - 1))
+        self._store.reseed(checked_seed(seed))
 
     def priorities(self, keys: Any) -> Tensor:
         """Each row's last |TD error|, as `[batch]` or `[batch, length]`; NaN if it is gone."""

@@ -240,7 +240,7 @@ class TransitionIntake:
         if self.collector is not None:
             collectors.restore(snapshot, store, self.collector)
             most = int((store.state.lengths + self.collector.counts).max())
-            store.loaded(max(saved.most, most), exact=saved.exact)
+            store.resume_fill(max(saved.most, most), exact=saved.exact)
 
 
 def _largest_reward(n_step: int, gamma: float) -> float | None:

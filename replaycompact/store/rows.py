@@ -105,7 +105,7 @@ class RowStore:
         state = self._new_state(capacity)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu"))
-        state.counters[SEED] = _checked_seed(seed)
+        state.counters[SEED] = checked_seed(seed)
         state.counters[SALT] = random_word(state.counters[SEED], -1)
         state.params.copy_(torch.tensor(self.params[: BETA + 1], dtype=torch.float64, device="cpu"))
         self.beta = self.params.beta
@@ -132,13 +132,13 @@ class RowStore:
         )
         if self.layout:
             self.warm_up(self.layout, state=state)  # a GPU's kernels depend on the capacity
-            state.set_rows(self.layout.places, self.layout.row_bytes, self._new_rows(state))
+            state.set_rows(
+                self.layout.places, self.layout.row_bytes, self._new_rows(state, self.layout)
+            )
         return state
 
-    def _new_rows(self, state: State, layout: Layout | None = None) -> Tensor:
-        layout = layout or self.layout
-        nbytes = (state.capacity + 1) * (layout.row_bytes if layout else 0)
-        return self.allocator.allocate(nbytes, self.device)
+    def _new_rows(self, state: State, layout: Layout) -> Tensor:
+        return self.allocator.allocate((state.capacity + 1) * layout.row_bytes, self.device)
 
     def _adopt(self, state: State, most: int, *, exact: bool) -> None:
         """Use this memory, whose lanes have at most `most` rows. It is safe to repeat."""
@@ -174,7 +174,7 @@ class RowStore:
                 state.set_rows(layout.places, layout.row_bytes, new[0])
                 self.layout = layout
             elif old and not state.row_bytes:
-                state.set_rows(old.places, old.row_bytes, self._new_rows(state))
+                state.set_rows(old.places, old.row_bytes, self._new_rows(state, old))
 
         self.journal.attempt(allocate, install_or_undo)
 
@@ -196,13 +196,17 @@ class RowStore:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def loaded(self, most: int = 0, *, exact: bool = True) -> None:
-        """Catch up with a `state` that a checkpoint has filled. `most` and `exact` are `Fill`'s."""
-        self._adopt(self.state, max(most, int(self.state.lengths.max())), exact=exact)
+    def loaded(self) -> None:
+        """Catch up with a `state` that a checkpoint has filled."""
+        self._adopt(self.state, int(self.state.lengths.max()), exact=True)
         self.steps_written, self._worker = int(self.state.counts.max()), None
+        self.beta, self._warned_of_nan = float(self.state.params[BETA]), bool(self.nonfinite)
+
+    def resume_fill(self, most: int, *, exact: bool) -> None:
+        """Take a checkpoint's `Fill`, which counts the steps that its collector holds too."""
+        self.fill.restart(self.state.slots, most, exact=exact)
         if self.deferred is not None:
             self.fill.forget()
-        self.beta, self._warned_of_nan = float(self.state.params[BETA]), bool(self.nonfinite)
 
     def become(self, other: RowStore) -> None:
         """Take all that `other` has. This object and its lock stay, as other threads hold them."""
@@ -220,8 +224,7 @@ class RowStore:
 
     def write(self, write: Write) -> None:
         self.begin_write()
-        self._make_room(write, 1)
-        self._append(write)
+        self._make_room_and_append(write, 1)
         self._writing = False
 
     def extend(self, write: Write, *, inherits: bool = True) -> None:
@@ -334,13 +337,10 @@ class RowStore:
         self.journal.attempt(store, follow)
 
     def _make_room_and_append(self, write: Write, steps: int) -> None:
-        self._make_room(write, steps)
-        self._append(write)
-
-    def _make_room(self, write: Write, steps: int) -> None:
         if not self._claim_room(write, steps, write.order is not None):
             self._free_room(self._keep())
             self._claim_room(write, steps, write.order is not None)
+        self._append(write)
 
     def _claim_room(self, write: Write, steps: int, masked: bool) -> bool:
         """Whether the rows fit. If so, `fill` now counts them."""
@@ -514,7 +514,7 @@ class RowStore:
                 self.require_rows()
             if (worker := get_worker_info()) is not self._worker and worker is not None:
                 # Each DataLoader worker, in each epoch, begins with a copy of the same generator.
-                self.reseed(self.seed ^ worker.seed)
+                self.reseed(self.seed ^ worker.seed % 2**63)
             if self._on_gpu:
                 self._capturing()
             draw, state = self.kernels.sample, self.state
@@ -554,9 +554,11 @@ class RowStore:
                 )
 
     def reseed(self, seed: int | Tensor) -> None:
-        """Start the draws afresh. Each row keeps its `Rows.random`."""
-        if not isinstance(seed, Tensor):
-            seed = _checked_seed(seed)
+        """Start the draws afresh. Each row keeps its `Rows.random`.
+
+        Args:
+            seed: From 0 to 2**63 - 1, as `checked_seed` makes a user's.
+        """
         with self.lock:
             counters = self.state.counters
             self.journal.finish(lambda: counters.__setitem__(SEED, seed), counters[DRAWS].zero_)
@@ -691,5 +693,5 @@ class RowStore:
         return self.state.nbytes + (self.codec.nbytes if self.codec else 0)
 
 
-def _checked_seed(seed: int) -> int:
+def checked_seed(seed: int) -> int:
     return checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**63
