@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -35,7 +34,7 @@ from ..kernels.state import (
 )
 from ..priority import Priority, check_priority
 from ..retention import KeepAll, Retention, check_retention, is_ring, run_of
-from . import evict, keep_all, memory, resize, runs, scores
+from . import evict, keep_all, memory, resize, runs, scores, when_full
 from .fill import Fill
 from .layout import Layout
 from .protocols import Allocator, Codec, Run
@@ -83,6 +82,7 @@ class RowStore:
     ) -> None:
         self.priority, self.retention = check_priority(priority), check_retention(retention)
         self.keeps_all = isinstance(retention, KeepAll)
+        self._when_full = when_full.Refuse() if self.keeps_all else when_full.Evict()
         self.envs = checks.integer("num_envs", envs, 1)
         self.backend = backend_name(backend, devices.parse("device", device))
         self.device = devices.resolve("device", device)
@@ -183,8 +183,7 @@ class RowStore:
         with self.lock:
             self.recover()
             new = self._new_state(capacity)
-            if self.keeps_all:
-                keep_all.refuse_cut(self.state, new.slots, "capacity", int(capacity))
+            self._when_full.cuts(self, new.slots, "capacity", int(capacity))
             recent = evict.slots_for(self.retention.recent, new.slots)
             longest = resize.copy_rows(self.kernels, self.state, new, self._scores, recent)
             most, exact = min(self.fill.most, longest + self.fill.rows_held), self.fill.exact
@@ -231,15 +230,13 @@ class RowStore:
         """`inherits=False` is faster, but a row with no error then ignores this write's errors."""
         self.begin_write()
         state, done, steps = self.state, 0, write.steps or 0
-        if self.keeps_all and steps > self.fill.room and not self._capturing():
-            keep_all.require_room(state, write)
+        never_compacts = self._when_full.admit(self, write)
         if not inherits and write.order is None and 0 < steps <= self.fill.room:
             self._make_room_and_append(write, done := steps)
         while done < steps:
             captured = self._capturing()
             room = 0 if captured else self.fill.room
-            never_compacts = state.ring or captured or self.keeps_all
-            count = min(steps - done, state.slots if never_compacts else max(room, 1))
+            count = min(steps - done, state.slots if never_compacts or captured else max(room, 1))
             part = stretch(state, write, done, done + count, wraps=state.ring and count > room)
             self._make_room_and_append(part, count)
             done += count
@@ -258,8 +255,11 @@ class RowStore:
         else:
             self.deferred, slots, held = rows, self.state.slots, self.fill.rows_held
             fits = held < slots and self._claim_room(rows, steps, masked)
-            if not (fits or self.state.ring or self.keeps_all) and self._keep() + held < slots:
-                self._compact(self._keep())
+            if (
+                not (fits or self.state.ring)
+                and (keep := self._when_full.keep(self)) + held < slots
+            ):
+                self._compact(keep)
                 fits = self._claim_room(rows, steps, masked)
             if fits:
                 self.deferred = None
@@ -305,7 +305,7 @@ class RowStore:
         while True:
             places, last, longest = next_places(state, rows)
             if last and not places:
-                self._free_room(self._keep())
+                self._free_room()
                 continue
             self.fill.book(most, True, lambda: longest)  # noqa: B023
             if places == last:
@@ -338,7 +338,7 @@ class RowStore:
 
     def _make_room_and_append(self, write: Write, steps: int) -> None:
         if not self._claim_room(write, steps, write.order is not None):
-            self._free_room(self._keep())
+            self._free_room()
             self._claim_room(write, steps, write.order is not None)
         self._append(write)
 
@@ -346,7 +346,7 @@ class RowStore:
         """Whether the rows fit. If so, `fill` now counts them."""
         if self._on_gpu and self._capturing():
             if self.state.ring:
-                self.fill.reserve(0, self._longest)
+                self.fill.reserve(0, self.longest)
             return True
 
         def longest_after() -> int:
@@ -370,12 +370,10 @@ class RowStore:
         """Cut each lane to its best `keep` rows. `asked` is the user's number, for all lanes."""
         with self.lock:
             self.recover()
-            if self.keeps_all and (asked := asked or keep * self.envs):
-                self.refuse_capture("compact keeps its count on the host", "Call it")
-                return keep_all.refuse_cut(self.state, keep, "keep", asked)
-            self._writing = True
-            self._compact(keep)
-            self._writing = False
+            if self._when_full.cuts(self, keep, "keep", asked or keep * self.envs):
+                self._writing = True
+                self._compact(keep)
+                self._writing = False
 
     def clear(self) -> None:
         """Drop every row. Unlike `evict`, this can be a step in the journal."""
@@ -405,11 +403,8 @@ class RowStore:
         self.compactions += new is None
         return lost
 
-    def _keep(self) -> int:
-        return evict.slots_for(self.retention.fraction, self.state.slots)
-
-    def _free_room(self, keep: int) -> None:
-        if self.keeps_all:
+    def _free_room(self) -> None:
+        if (keep := self._when_full.keep(self)) == self.state.slots:
             raise keep_all.full(self.state)
         self._compact(keep)
 
@@ -451,19 +446,17 @@ class RowStore:
                 steps = checks.integer("steps", steps, 0)
             else:
                 why = ", which is what each env holds"
-                most = math.inf if self.keeps_all else max(room, 0)
-                steps = checks.integer("steps", steps, 0, most, why)
+                steps = checks.integer("steps", steps, 0, self._when_full.most_reserved(room), why)
                 self.refuse_capture("reserve may compact", "Call it")
             self.begin_write()
-            if self.keeps_all and steps > max(self.fill.room, 0) and self._longest() + steps > room:
-                raise keep_all.full(self.state)
-            # In lanes that are shorter than n_step, room for even no steps would cost every row.
-            if not self.fill.reserve(steps, self._longest) and room > 0 and not self.keeps_all:
-                self._compact(max(min(self._keep(), room - steps), 0))
-                self.fill.reserve(steps, self._longest)
+            keep = self._when_full.keep_to_reserve(self, steps, room)
+            if not self.fill.reserve(steps, self.longest) and keep is not None:
+                self._compact(keep)
+                self.fill.reserve(steps, self.longest)
             self._writing = False
 
-    def _longest(self) -> int:
+    def longest(self) -> int:
+        """The rows in the fullest lane. On a GPU, this waits."""
         self._check_counters()
         return int(self.state.lengths.max())
 
