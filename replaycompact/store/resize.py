@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,7 @@ from ..kernels.state import State
 from . import evict
 
 _CHUNK_BYTES = 1 << 22
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def copy_rows(
@@ -52,6 +54,10 @@ def _copy(old: State, new: State, source: Tensor, target: Tensor) -> None:
     env = torch.arange(old.envs, device=old.device)
     source, target = ((slot.T * old.envs + env).reshape(-1) for slot in (source, target))
     for name, (before, size) in old.per_row().items():
-        width = size // before.itemsize
-        rows = before.view(-1, width).index_select(0, source)
-        new.per_row()[name][0].view(-1, width).index_copy_(0, target, rows)
+        # `index_copy_` goes element by element, so the widest that divide a row are fastest.
+        word = _WORDS[math.gcd(8, size)]
+        before, after = (
+            array.view(word).view(-1, size // word.itemsize)
+            for array in (before, new.per_row()[name][0])
+        )
+        after.index_copy_(0, target, before.index_select(0, source))
