@@ -6,16 +6,21 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 CORE_TESTS := tests $(addprefix --ignore=tests/,benchmarks test_gpu_check.py test_notebooks.py \
 	integrations/ray integrations/torchrl)
 
-.PHONY: demo test test-slow test-oldest test-py313 bench study notebooks rerun-notebooks gpu-check
+.PHONY: demo docs test test-slow test-oldest test-py313 bench study notebooks rerun-notebooks gpu-check
 
 demo: .venv/with-cleanrl
 	$(BIN)/python integrations/cleanrl/dqn.py
+
+docs: .venv/with-docs
+	$(BIN)/mkdocs build
+	@echo "Open site/index.html, or run $(BIN)/mkdocs serve to have search too."
 
 test: .venv/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BIN)/mkdocs build
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-slow: .venv/with-dev-slow test-oldest test-py313
