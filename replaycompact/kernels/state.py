@@ -156,7 +156,7 @@ class Write(NamedTuple):
     order: Tensor | None = None
     # int32 `[steps]`: the largest of `State.errors` before each step. None asks the tree.
     peaks: Tensor | None = None
-    # This column's source is the bool `terminated`. It stores 0 where that is set, else `gamma`.
+    # The last column, if its source is the bool `terminated`. It stores 0 there, else `gamma`.
     discount_column: int = -1
     gamma: float = 0.0
     # A promise that there is one step and all its sources are contiguous, so no strides are read.
