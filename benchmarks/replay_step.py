@@ -105,7 +105,7 @@ def compare(report: Report, work: Workload, due: float | None) -> None:
     rounds, calls = (2, 5) if report.small else (7, 400 if work.envs < 1000 else 20)
     if report.on_gpu:
         report.skip("the other libraries", "they are compared on the CPU")
-        rounds, calls = 2 * rounds + 1, max(calls, 5 if report.small else 200)
+        rounds, calls = 2 * rounds + 1, 5 if report.small else 200
     peers = peers_of(report, work, [PlainTorch] if report.on_gpu else [*PRIORITIZED, SB3])
     ours = Ours(work)
     times, whole = step_times(ours, peers, rounds=rounds, calls=calls)

@@ -9,14 +9,18 @@ import triton.language as tl
 
 from ..spans import Plan, Span
 from .launch import Kernel, cdiv, decode_unspecialized, divided, encode_unspecialized
-from .rows import ROWS, copy_fields, stripes_for
+from .rows import copy_fields, stripes_for
+
+ROWS, WARPS = 32, 4  # to a program
 
 
 def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
     widest, fields = _describe(tuple([span[:5] for span in spans]), tuple(exchange))
     tiles = cdiv(plan.envs * plan.most, ROWS)
     pairs = plan.pairs, plan.counts, plan.envs, plan.pitch, plan.most
-    _move((tiles, stripes_for(tiles, widest)), plan.pairs.device, *pairs, *fields, ROWS)
+    _move(
+        (tiles, stripes_for(tiles, widest)), plan.pairs.device, *pairs, *fields, ROWS, warps=WARPS
+    )
 
 
 @lru_cache(maxsize=64)
