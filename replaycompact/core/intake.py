@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -39,6 +39,14 @@ class StepCollector(Collector, Protocol):
     @property
     def counts(self) -> Tensor:
         """How many steps wait in each lane."""
+
+
+@runtime_checkable
+class RunCodec(Protocol):
+    """A codec that can also take several steps at once."""
+
+    def encode_run(self, store: RowStore, steps: Write, start: int, stop: int) -> Write | None:
+        """The first few of these steps as they are stored, or None to have one `encode`d."""
 
 
 class TransitionIntake:
@@ -109,10 +117,22 @@ class TransitionIntake:
         write_whole(self.store, self.collector, steps.steps or 0, self._extend, steps)
 
     def _extend(self, steps: Write) -> None:
-        if self.store.codec is not None:
-            for step in steps.one_by_one():
-                self._add(step)
-        elif self.collector is None:
+        store, done, total = self.store, 0, steps.steps or 0
+        if store.codec is None:
+            return self._extend_encoded(steps)
+        codec = store.codec if isinstance(store.codec, RunCodec) else None
+        while done < total:
+            # A run stops short of a compaction, which would free what its rows refer to.
+            stop = min(total, done + self._sink.longest_run())
+            if codec and (run := codec.encode_run(store, steps, done, stop)):
+                self._extend_encoded(run)
+                done += run.steps or 0
+            else:
+                self._add(next(steps.part(done, done + 1).one_by_one()))
+                done += 1
+
+    def _extend_encoded(self, steps: Write) -> None:
+        if self.collector is None:
             self._sink.extend(steps)
         else:
             self.collector.extend(self._sink, steps)
