@@ -7,6 +7,7 @@ Most get their arguments as a *job*: a list of integers, which the kernel reads 
 from .bundles import warm_up
 from .move import move
 from .rank import rank, rebuild_index_and_tree
+from .runs import best_of_runs
 from .sample import gather, sample
 from .select import select
 from .tree import fans
@@ -14,6 +15,7 @@ from .update import find, update
 from .write import write
 
 __all__ = [
+    "best_of_runs",
     "fans",
     "find",
     "gather",
