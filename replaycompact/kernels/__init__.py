@@ -63,6 +63,13 @@ class Backend(Protocol):
         `recent` newest rows. The lower 32 fall with age.
         """
 
+    def best_of_runs(self, state: State, scores: Tensor, length: int) -> Tensor:
+        """For int64 `scores[envs, slots]` that fit in int32, the int32 score of each row's run.
+
+        A lane's rows are counted off from its first ever. A run has the score of its best measured
+        row, or of its best row if none is measured.
+        """
+
     def rebuild_index_and_tree(self, state: State) -> None:
         """Clear what lies outside each lane's length, then rebuild the key index and the tree."""
 

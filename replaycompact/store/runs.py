@@ -1,4 +1,4 @@
-"""Ranking consecutive rows together, so that a compaction keeps or evicts them together."""
+"""Ranking the rows of an episode together, so that a compaction keeps or evicts them together."""
 
 from __future__ import annotations
 
@@ -9,18 +9,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.on_torch.compact import by_lane
+from ..kernels.on_torch.runs import best_of_groups
 from ..kernels.state import State
 from .layout import Layout
 
 # An adapter that flattens nested data names each field by its whole path.
 _END_FLAG = re.compile(r"\b(terminated|truncated|done)\W*$")
-
-
-def of_length(state: State, scores: Tensor, length: int) -> Tensor:
-    """Give each row the score of its run. Each lane's rows are counted off from its first ever."""
-    # Empty slots have negative keys, and so a run of their own.
-    runs, slots = (by_lane(state, state.keys) // (state.envs * length)).sort()
-    return _best(state, scores, slots, runs != runs.roll(1, 1))
 
 
 def of_episodes(state: State, scores: Tensor, flags: Sequence[Tensor], *, held: bool) -> Tensor:
@@ -38,7 +32,7 @@ def of_episodes(state: State, scores: Tensor, flags: Sequence[Tensor], *, held: 
         # Several n-step rows carry each end, so only a row without one surely begins an episode.
         after_end &= ~ends
     after_gap = (serials != serials.roll(1, 1) + 1) | (serials == 0)
-    return _best(state, scores, slots, after_end | after_gap)
+    return best_of_groups(state, scores, slots, after_end | after_gap)
 
 
 def end_flags(layout: Layout) -> list[str]:
@@ -50,21 +44,3 @@ def end_flags(layout: Layout) -> list[str]:
             "Add rows with a terminated, truncated or done flag, or pass a number of rows as run."
         )
     return names
-
-
-def _best(state: State, scores: Tensor, slots: Tensor, starts: Tensor) -> Tensor:
-    """A policy's scores promise only an order, so their maximum means something, unlike a mean.
-
-    Args:
-        scores: int64 `[envs, slots]`, within the range of int32.
-        slots: Each lane's slots, with those of a run side by side.
-        starts: Which of those begin a run.
-    """
-    # An unmeasured row has only inherited its error, so any measured one outranks it. The bit that
-    # says so is lost in the conversion to int32.
-    measured = by_lane(state, state.errors) >= 0
-    claims = scores.add(measured, alpha=2**32).gather(1, slots)
-    numbers = starts.cumsum(1) % state.slots
-    best = claims.scatter_reduce(1, numbers, claims, "amax", include_self=False)
-    out = torch.empty(scores.shape, dtype=torch.int32, device=state.device)
-    return out.scatter_(1, slots, best.gather(1, numbers).int())

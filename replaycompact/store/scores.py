@@ -38,8 +38,7 @@ def ranking(
         return by
     scores = evict.ranks_of(kernels, state, by, 0).bitwise_right_shift_(32)
     if run != "episode":
-        # A GPU sorts fast enough, so only the CPU has a kernel for this.
-        return getattr(kernels, "best_of_runs", runs.of_length)(state, scores, length)
+        return kernels.best_of_runs(state, scores, length)
     fields = _fields(state, layout)
     return runs.of_episodes(state, scores, [fields[n] for n in runs.end_flags(layout)], held=held)
 

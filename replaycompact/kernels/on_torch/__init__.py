@@ -2,8 +2,10 @@
 
 from .compact import move, rank, rebuild_index_and_tree, select
 from .rows import fans, find, gather, sample, update, write
+from .runs import best_of_runs
 
 __all__ = [
+    "best_of_runs",
     "fans",
     "find",
     "gather",

@@ -8,6 +8,7 @@
   of a few powers of two.
 """
 
+from ..on_torch.runs import best_of_runs  # a GPU sorts fast enough
 from .move import move
 from .rank import rank, rebuild_index_and_tree
 from .sample import gather, sample
@@ -18,6 +19,7 @@ from .warm import warm_up
 from .write import write
 
 __all__ = [
+    "best_of_runs",
     "fans",
     "find",
     "gather",

@@ -57,7 +57,8 @@ def _move(
     mover = tl.load(pairs + (2 * env + 1) * pitch + pair, env < envs, other=0).to(tl.int64)
     live = pair < tl.load(counts + env, env < envs, other=0)
     if tl.max(live.to(tl.int32)) > 0:
-        to, source = (), ()
+        to: tl.tuple = ()
+        source: tl.tuple = ()
         for f in tl.static_range(len(SHAPES)):
             lane = decode_unspecialized(places[f][0]) + env * decode_unspecialized(places[f][1])
             stride = decode_unspecialized(places[f][2])

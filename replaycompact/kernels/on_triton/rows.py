@@ -109,7 +109,7 @@ def copy_fields(
     """
     stripe = tl.program_id(1)
     for first in tl.static_range(0, len(to), _TOGETHER):
-        stores = ()
+        stores: tl.tuple = ()
         for f in tl.static_range(first, first + _TOGETHER):
             if f < len(to):
                 a, mask = _tile(to[f], live, stripe, SHAPES[f][0], SHAPES[f][1], RUNS, f * MOVING)
