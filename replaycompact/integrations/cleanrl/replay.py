@@ -14,10 +14,11 @@ from ... import buffer as buffers
 from ...base import checks
 from ...base.inputs import as_tensor
 from ...checkpoint.archive import PathLike
+from ...core.buffer import intake_of
 from ...core.spaces import buffer_for
 from ...frames.options import SharedFrames
 from ...priority import Priority, Uniform
-from ...retention import KeepNewest, Retention
+from ...retention import KeepNewest, Retention, is_ring
 from .adapter import BY_KEY, FILL, MAKE_ANOTHER, RESIZE, Adapter, device_for
 
 _SETTINGS = ("n_envs", "observation_space", "action_space", "optimize_memory_usage")
@@ -52,6 +53,8 @@ class ReplayBuffer(Adapter):
         **dict.fromkeys(("pos", "full"), FILL),
         "buffer_size": RESIZE,
     }
+
+    _forgotten = 0  # the steps that came before the last `reset()`
 
     def __init__(
         self,
@@ -169,6 +172,10 @@ class ReplayBuffer(Adapter):
     def reset(self) -> None:
         """Forget every row."""
         self.buffer.compact(0)
+        self._forgotten = self._steps_taken()
+
+    def _steps_taken(self) -> int:
+        return int(intake_of(self.buffer).store.state.counts.min())
 
     @property
     def buffer_size(self) -> int:
@@ -177,4 +184,7 @@ class ReplayBuffer(Adapter):
 
     @property
     def full(self) -> bool:
-        return self.size() == self.buffer_size
+        """As in the original, it stays true until `reset()`, though a compaction frees slots."""
+        if is_ring(self.buffer.retention) and self.buffer.frames is None:
+            return self.size() == self.buffer_size
+        return self._steps_taken() - self._forgotten >= self.buffer_size

@@ -264,3 +264,13 @@ def test_a_step_after_a_load_follows_the_loaded_ones(n_step, pickled, resumes, s
     assert found.truncated.any() != resumes
     assert torch.equal(found.reward, expected.reward)
     assert torch.equal(found.truncated, expected.truncated)
+
+
+@pytest.mark.parametrize("retention", [rc.KeepTop(), rc.KeepNewest()], ids=repr)
+def test_full_stays_true_until_a_reset(retention):
+    rb = ReplayBuffer(16, BOX, spaces.Discrete(2), "cpu", 2, retention=retention)
+    for _ in range(2):
+        for step in range(20):
+            assert rb.full == (step >= 8)
+            fill(rb, [step])
+        rb.reset()
