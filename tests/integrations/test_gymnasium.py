@@ -139,7 +139,7 @@ def compare(envs, mode, n, *, make=Walk, steps=120, resets=0.0, capacity=90, **o
 @pytest.mark.parametrize("n", [1, 3, 8])
 def test_rows_are_those_of_each_env_alone(fast_backend, mode, n):
     place = {"device": fast_backend.device, "backend": fast_backend.name}
-    buffer = compare(vector(mode, copy=False), mode, n, **place)
+    buffer = compare(vector(mode, copy=False), mode, n, retention=rc.KeepTop(), **place)
     rows = buffer.contents()
     assert buffer.stats()["compactions"] > 3
     assert (rows.terminated & ~rows.truncated).any() and (rows.truncated & ~rows.terminated).any()

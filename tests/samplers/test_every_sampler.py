@@ -131,7 +131,7 @@ def steps_named(batch):
 
 
 def test_buffers_whose_neighbours_would_be_biased_are_refused(make):
-    for policy in (None, rc.KeepTop(run=1), rc.KeepRandom()):
+    for policy in (rc.KeepTop(half_life=1), rc.KeepTop(run=1), rc.KeepRandom()):
         with pytest.raises(ValueError, match=r"retention=Keep.*run='episode'"):
             make(rc.ReplayBuffer(64, retention=policy))
     folded = rc.ReplayBuffer(64, retention=rc.KeepNewest(), n_step=3)

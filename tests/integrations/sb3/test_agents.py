@@ -189,7 +189,7 @@ def test_the_actor_is_not_weighted(name):
 @pytest.mark.filterwarnings("error:.*no TD error came back")
 @pytest.mark.parametrize("name", AGENTS)
 def test_learn_measures_rows_and_compacts(name):
-    model = make(name, PrioritizedReplayBuffer)
+    model = make(name, PrioritizedReplayBuffer, retention=rc.KeepTop())
     model.learning_starts, model.batch_size = 20, BATCH
     stats = model.learn(100).replay_buffer.store.stats()
     assert stats["added"] == 100 and stats["compactions"] == 3

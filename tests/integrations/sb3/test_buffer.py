@@ -162,7 +162,11 @@ def test_an_agent_learns_from_normalized_dict_observations(n_steps):
         return env
 
     env = VecNormalize(make_vec_env(halved, 2), norm_obs_keys=["speed"], clip_reward=np.inf)
-    model = agent(env, "MultiInputPolicy", buffer={"n_steps": n_steps, "gamma": 0.99})
+    model = agent(
+        env,
+        "MultiInputPolicy",
+        buffer={"n_steps": n_steps, "gamma": 0.99, "retention": rc.KeepTop()},
+    )
     stats = model.learn(160).replay_buffer.store.stats()
     assert stats["compactions"] > 0 and stats["unmeasured"] < stats["size"]
     buffer = model.replay_buffer

@@ -135,8 +135,8 @@ def test_goals_and_infos_stay_right_through_evictions_and_resets(options):
     assert not len(buffer._infos)
 
 
-def test_whole_episodes_are_kept_by_default():
-    store = agent(size=200, trains=True).learn(600).replay_buffer.store
+def test_whole_episodes_are_kept_unless_a_run_is_given():
+    store = agent(size=200, trains=True, retention={"half_life": 1}).learn(600).replay_buffer.store
     episodes = Counter(store.contents().obs["observation"][:, 0].int().tolist())
     partial = [e for e, rows in episodes.items() if rows != 3 + e % 4]
     assert store.stats()["compactions"] >= 8 and min(episodes) < 30

@@ -203,7 +203,7 @@ def test_other_losses_are_left_alone_and_the_buffer_warns_once(name):
     ("options", "warns"),
     [
         ({"auto_priorities": False}, True),
-        ({"priority": {"kind": "Uniform"}}, True),
+        ({"priority": {"kind": "Uniform"}, "retention": {"kind": "KeepTop"}}, True),
         ({"priority": {"kind": "Uniform"}, "retention": {"kind": "KeepNewest"}}, False),
     ],
 )

@@ -282,7 +282,7 @@ def test_a_batch_without_errors_changes_no_priority(ndim, slice_len, size):
     [
         ({}, False, True),
         ({}, True, False),
-        ({"priority": rc.Uniform()}, False, True),
+        ({"priority": rc.Uniform(), "retention": rc.KeepTop()}, False, True),
         ({"priority": rc.Uniform(), "retention": rc.KeepNewest()}, False, False),
     ],
 )

@@ -54,7 +54,7 @@ def assert_are_varied(batch):
 
 
 def test_any_tensordict_survives_batches_of_any_length():
-    rb, start = make_replay_buffer(32), 0
+    rb, start = make_replay_buffer(32, retention=rc.KeepTop()), 0
     for count in (1, 7, 24, 3, 100, 2):
         assert rb.extend(varied(start, start + count)).shape == (count,)
         start += count
@@ -189,7 +189,7 @@ def test_a_policy_of_your_own_reads_entries_by_their_expressions():
 
 
 def test_a_collector_can_write_to_the_buffer_itself():
-    rb = make_replay_buffer(16)
+    rb = make_replay_buffer(16, retention=rc.KeepTop())
     collector = Collector(PendulumEnv(), frames_per_batch=10, total_frames=40, replay_buffer=rb)
     for _ in collector:
         assert rb.sample(4)["next", "reward"].shape == (4, 1)

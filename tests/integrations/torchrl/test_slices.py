@@ -66,7 +66,12 @@ def errors_by_name(rb):
     return dict(zip(rows["name"].tolist(), errors, strict=True))
 
 
-POLICIES = [None, rc.KeepTop(run="episode"), rc.KeepRandom(run=6), rc.KeepNewest()]
+POLICIES = [
+    rc.KeepTop(run=4 * L, half_life=1),
+    rc.KeepTop(run="episode"),
+    rc.KeepRandom(run=6),
+    rc.KeepNewest(),
+]
 
 
 @pytest.mark.parametrize("retention", POLICIES, ids=repr)
@@ -222,7 +227,9 @@ def test_a_collectors_batches_are_joined_env_by_env():
     collector = Collector(
         envs.append_transform(InitTracker()), frames_per_batch=6, total_frames=120
     )
-    rb = make_replay_buffer(64, slice_len=L, ndim=2, batch_size=8 * L, prefetch=1, seed=0)
+    rb = make_replay_buffer(
+        64, slice_len=L, ndim=2, batch_size=8 * L, prefetch=1, seed=0, retention=POLICIES[0]
+    )
     for number, data in enumerate(collector):
         rb.extend(data)
         assert rb.can_sample() == (number > 0)
