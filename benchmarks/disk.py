@@ -34,7 +34,8 @@ ROWS = {
     "states, 0.5 kB a row": (256, 16, 256),
     "small images, 14 kB a row": (84 * 84, 1, 32),
     "Atari stacks, 56 kB a row": (4 * 84 * 84, 1, 32),
-    "two cameras, 786 kB a row": (2 * 3 * 256 * 256, 1, 8),
+    "two cameras, 786 kB a row": (2 * 3 * 256 * 256, 1, 32),
+    "two cameras, in batches of 8": (2 * 3 * 256 * 256, 1, 8),
 }
 
 
@@ -44,6 +45,7 @@ def run(report: Report) -> None:
     for case in ROWS:
         with tempfile.TemporaryDirectory() as folder:
             cached_steps(report, case, Path(folder))
+    for case in list(ROWS)[:-1]:  # the last differs only in its batch size
         with tempfile.TemporaryDirectory() as folder:
             uncached_draws(report, case, Path(folder))
     beyond_memory(report)

@@ -41,20 +41,26 @@ class PageAdvice:
                 mapping.madvise(advice)
 
     def before_write(self, state: State, steps: int) -> None:
-        """Unmap the blocks that the next rows go to. Their contents stay in the page cache.
+        self._steps_prepared -= steps
+        if self._steps_prepared >= 0:
+            return
+        slot = int(state.counts.max()) % state.slots if state.ring else int(state.lengths.max())
+        ahead = max(steps, _BLOCK_BYTES // (state.envs * state.row_bytes))
+        ahead = min(ahead, state.slots - slot)
+        self._steps_prepared = ahead - steps
+        self._unmap(state, slot, slot + ahead)
+
+    def before_compaction(self, state: State, keep: int) -> None:
+        self._steps_prepared = 0
+        self._unmap(state, 0, keep)
+
+    def _unmap(self, state: State, first: int, last: int) -> None:
+        """Unmap the blocks that begin in these slots. Their contents stay in the page cache.
 
         A page that has been written back to disk is mapped read-only, so writing over old rows
         would fault every 4 kB. Where nothing is mapped, one fault maps a whole cached piece.
         """
-        self._steps_prepared -= steps
-        if self._steps_prepared >= 0:
-            return
-        step_bytes = state.envs * state.row_bytes
-        slot = int(state.counts.max()) % state.slots if state.ring else int(state.lengths.max())
-        ahead = min(max(steps, _BLOCK_BYTES // step_bytes), state.slots - slot)
-        self._steps_prepared = ahead - steps
-        start, end = (
-            -(-at * step_bytes // _BLOCK_BYTES) * _BLOCK_BYTES for at in (slot, slot + ahead)
-        )
+        offsets = (slot * state.envs * state.row_bytes for slot in (first, last))
+        start, end = (offset + -offset % _BLOCK_BYTES for offset in offsets)
         if start < end and (mapping := self._mappings[state.rows.data_ptr()]()) is not None:
             mapping.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -61,6 +61,9 @@ class Advice(Protocol):
 
     def before_write(self, state: State, steps: int) -> None: ...
 
+    def before_compaction(self, state: State, keep: int) -> None:
+        """Rows will move into some of each lane's first `keep` slots."""
+
 
 class Allocator(Protocol):
     """Where rows live. The default is the module `memory`, which uses the device's own."""

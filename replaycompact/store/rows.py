@@ -420,6 +420,8 @@ class RowStore:
                 recent = evict.slots_for(self.retention.recent, state.slots)
                 self._has_rows &= keep > 0
                 self.generation = next(_GENERATIONS)
+                if (advice := self.allocator.advice) and not state.ring:
+                    advice.before_compaction(state, keep)
                 evict.compact(self.kernels, state, by, keep, recent)
                 self.fill.cut_to(keep)
                 self.compactions += 1

@@ -398,3 +398,11 @@ def test_each_block_is_unmapped_once_a_lap_and_keeps_its_rows(folder, advice):
             buffer.add(*(array[:, step] for array in data))
         assert_same(*(buffer.contents() for buffer in buffers))
     assert advice == [(mmap.MADV_DONTNEED, block * 2**21, 2**21) for block in range(4)] * 2
+
+
+def test_a_compaction_unmaps_the_slots_that_rows_move_to(folder, advice):
+    buffer = rc.ReplayBuffer(25, folder=folder)
+    buffer.extend(*steps(25, 40_000))
+    advice.clear()
+    buffer.compact(10)
+    assert advice == [(mmap.MADV_DONTNEED, 0, 2 * 2**21)]
