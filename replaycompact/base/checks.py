@@ -47,7 +47,7 @@ _SETTINGS = {
     **dict.fromkeys(("fraction", "recent", "half_life"), _MADE_WITH.format("it in retention=")),
     **dict.fromkeys(("n_step", "gamma"), _MADE_WITH.format("it") + ", or sample with rc.Returns"),
     **dict.fromkeys(
-        ("num_envs", "priority", "storage_dtypes", "frames", "length", "overlap", "eta"),
+        ("num_envs", "priority", "storage_dtypes", "frames", "folder", "length", "overlap", "eta"),
         _MADE_WITH.format("it"),
     ),
     **dict.fromkeys(("device", "backend", "retention"), "Save the buffer, and pass it to load"),

@@ -82,6 +82,7 @@ class PrioritizedReplayBuffer(StockAttributes):
     priority = Elsewhere(_IN_KWARGS)
     retention = Elsewhere(_IN_KWARGS)
     frames = Elsewhere(_IN_KWARGS)
+    folder = Elsewhere(_IN_KWARGS)
     storage_dtypes = Elsewhere(_IN_KWARGS)
     alpha = Elsewhere("Pass replay_buffer_kwargs={'priority': {'alpha': ...}} to a new agent.")
     beta = Elsewhere("Assign buffer.store.beta, or let PrioritizedReplayCallback anneal it.")
