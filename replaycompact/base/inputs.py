@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -11,6 +13,9 @@ import torch
 from torch import Tensor
 
 from .devices import moved
+
+_TOP_BYTE = 3 if sys.byteorder == "little" else 0
+_SMALL_TOP_BYTES = bytes(byte for byte in range(256) if byte & 0x7F < (127 + 63) >> 1)
 
 
 def is_memory(tensor: Tensor, *, as_bytes: bool = False, real: bool = False) -> bool:
@@ -166,12 +171,15 @@ def _refuse_overflow(name: str, given: Tensor, result: Tensor) -> None:
         )
 
 
-def all_within(values: Tensor, limit: float) -> bool:
-    """Whether some floats on the host all lie between `-limit` and `limit`, which no NaN does."""
-    if values.ndim == 1 and values.shape[0] <= 16:  # NumPy's calls have a higher fixed cost
-        return all(-limit <= value <= limit for value in values.tolist())
-    sizes = np.abs(values.numpy())
-    return not sizes.size or sizes.item(sizes.argmax()) <= limit
+def far_from_overflow(values: Tensor) -> bool:
+    """Whether some float32 values in the host's memory are all below 2^63 in size.
+
+    It reads the byte with each one's sign and exponent, since a call of torch's or NumPy's would
+    add a fifth to the time of an `add`.
+    """
+    values = values.contiguous()
+    data = ctypes.string_at(values.data_ptr(), values.nbytes)
+    return not data[_TOP_BYTE::4].translate(None, _SMALL_TOP_BYTES)
 
 
 @cache

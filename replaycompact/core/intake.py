@@ -174,7 +174,7 @@ class TransitionIntake:
         They are checked on the host only, since reading them from a GPU would wait for it.
         """
         limit = self._largest_reward
-        if limit is None or not reward.is_cpu or inputs.all_within(reward, limit):
+        if limit is None or not reward.is_cpu or inputs.far_from_overflow(reward):
             return
         too_large = (reward.double().abs() > limit) & reward.isfinite()
         if (too_large := too_large if mask is None else too_large & mask).any():

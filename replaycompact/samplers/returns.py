@@ -12,8 +12,6 @@ from ..buffer import ReplayBuffer
 from ..core.transitions import REWARD, TERMINATED
 from .base import StretchSampler
 
-_LARGEST = torch.finfo(torch.float32).max
-
 
 class Returns(StretchSampler):
     """Batches like those of `ReplayBuffer(n_step=, gamma=)`, from a buffer of single steps.
@@ -58,7 +56,7 @@ class Returns(StretchSampler):
             last = [None] * first + columns[first:]
             self._kernels.fold(store, key, self._powers_of_gamma(), last)
             # Checked on the host only, since reading them from a GPU would wait for it.
-            if key.is_cpu and not inputs.all_within(columns[REWARD], _LARGEST):
+            if key.is_cpu and not inputs.far_from_overflow(columns[REWARD]):
                 self._refuse_overflow(key[columns[REWARD].isinf()])
         return form.batch(form.served(arrays, self._buffer.sample_device))
 

@@ -14,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import replaycompact as rc
+from replaycompact.base.inputs import far_from_overflow
 from tests.conftest import compiles_calls
 
 Z = torch.zeros(4)
@@ -274,3 +275,12 @@ def test_a_datasets_namedtuple_comes_back_as_it_went_in():
 def test_complex_keys_are_refused():
     with pytest.raises(TypeError, match=r"keys has dtype torch\.complex64"):
         rc.ReplayBuffer(2).get(torch.tensor([1j]))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_values_are_far_from_overflow_below_two_to_the_63(sign):
+    for value in (0, 1e-45, 1, 2**63 * 0.9999, 2.0**63, 1e30, 3e38, np.inf, np.nan):
+        values = torch.ones(3, 4)
+        values[2, 1] = sign * value
+        assert far_from_overflow(values[:, 1]) == far_from_overflow(values) == (value < 2**63)
+        assert far_from_overflow(values[:, 2]) and far_from_overflow(values[:0])

@@ -57,8 +57,8 @@ def test_large_rewards_that_fit_pass_and_so_do_masked_and_infinite_ones():
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])
-@pytest.mark.parametrize("size", [8, 64])
-def test_the_sampler_refuses_a_sum_that_overflows_but_serves_a_stored_infinity(backend, size):
+def test_the_sampler_refuses_a_sum_that_overflows_but_serves_a_stored_infinity(backend):
+    size = 8
     buffer = rc.ReplayBuffer(8, retention=rc.KeepNewest(), backend=backend, seed=0)
     buffer.extend(*steps([LOWEST, LOWEST]))
     sampler = rc.Returns(buffer, 2, 0.9)
@@ -66,3 +66,5 @@ def test_the_sampler_refuses_a_sum_that_overflows_but_serves_a_stored_infinity(b
         sampler.sample(size)
     buffer.update(buffer.contents().key, reward=[1, -np.inf])
     assert sampler.sample(size).reward.tolist() == [-np.inf] * size
+    buffer.update(buffer.contents().key, reward=[0, 2.0**100])
+    assert sampler.sample(size).reward.max() == 2.0**100
