@@ -66,7 +66,7 @@ theme:
       scheme: default
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-extra_css: [reference/style.css]
+extra_css: [style.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -75,7 +75,7 @@ markdown_extensions:
       permalink: true
       toc_depth: 3
 
-hooks: [scripts/site_links.py]
+hooks: [scripts/site_links.py, scripts/site_lists.py]
 
 plugins:
   - search
@@ -84,19 +84,21 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [scripts/site_fields.py]
+            extensions: [scripts/site_reference.py]
             docstring_section_style: list
             # One entry may describe several arguments, as "alpha, beta, eps: ...".
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
-            filters: ["!^_", "^__(len|getitem|iter|next|call|enter)__$"]
+            filters: ["!^_", "^__(len|getitem|call)__$", "!^batch_type$"]
             inherited_members: true
-            members_order: source
+            members_order: alphabetical
             group_by_category: false
             merge_init_into_class: true
             separate_signature: true
             line_length: 80
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_root_full_path: false
             show_signature_annotations: true

@@ -46,9 +46,9 @@ def build(config, site):
 
 
 def build_small(folder, files):
-    """A site of one page, with the real one's hook and strictness."""
+    """A site of one page, with the real one's hooks and strictness."""
     config = f"INHERIT: {ROOT / 'mkdocs.yml'}\nnav: [index.md]\nplugins: []\nextra_css: []\n"
-    config += f"hooks: [{ROOT / 'scripts/site_links.py'}]\n"
+    config += f"hooks: [{ROOT / 'scripts/site_links.py'}, {ROOT / 'scripts/site_lists.py'}]\n"
     for name, text in {"mkdocs.yml": config, **files}.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
@@ -73,6 +73,16 @@ def test_files_outside_docs_become_pages_that_link_on(tmp_path):
     assert readme in linked_files(index) and {program, index} <= linked_files(readme)
     assert "code[0](../README.md)" in index.read_text()
     assert "learning_rate" in program.read_text()
+
+
+def test_lists_come_out_as_on_github(tmp_path):
+    page = "Text:\n- one\n\n  | a |\n  |---|\n  | b |\n\n  more\n- two\n\n```\nx\n- y\n  z\n```\n"
+    done = build_small(tmp_path, {"docs/index.md": page})
+    assert done.returncode == 0, done.stderr
+    html = (tmp_path / "site/index.html").read_text()
+    first, second = re.findall(r"<li>(.*?)</li>", html, re.DOTALL)
+    assert "<td>b</td>" in first and "more" in first and "two" in second
+    assert "x\n- y\n  z" in html
 
 
 def test_a_page_outside_the_navigation_and_broken_links_fail_the_build(tmp_path):
