@@ -22,6 +22,7 @@ nav:
       - Demonstrations and datasets: datasets.md
       - Atari in less memory: atari.md
       - Storing each frame once: frames.md
+      - Larger than memory: disk.md
       - A GPU simulator: simulators.md
       - Many machines, on Ray: ray.md
       - Saving and resuming: checkpoints.md
