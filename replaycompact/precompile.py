@@ -6,13 +6,14 @@ import argparse
 import sys
 
 from .frames import on_numba as frames
+from .frames.compressed import on_numba as compression
 from .kernels.on_numba import bundles, cache, native
 from .nstep import on_numba as nstep
 from .samplers import on_numba as samplers
 from .sequences import on_numba as sequences
 from .simulation import on_numba as simulation
 
-_FEATURES = nstep, frames, sequences, simulation, samplers
+_FEATURES = nstep, frames, compression, sequences, simulation, samplers
 ALL = bundles.ROWS, bundles.COMPACTION, *[feature.BUNDLE for feature in _FEATURES]
 
 

@@ -38,7 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--buffer-size", type=int, default=4000)
     parser.add_argument("--learning-starts", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--compress", action="store_true", help="store only what changes")
     args = parser.parse_args(arguments)
+    frames = rc.SharedFrames(stack=4, compress=args.compress)
 
     model = DQN(
         "CnnPolicy",
@@ -48,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         target_update_interval=1000,
         exploration_final_eps=0.01,
         replay_buffer_class=PrioritizedReplayBuffer,
-        replay_buffer_kwargs={"frames": rc.SharedFrames(stack=4), "retention": rc.KeepTop()},
+        replay_buffer_kwargs={"frames": frames, "retention": rc.KeepTop()},
         seed=args.seed,
         verbose=1,
     )

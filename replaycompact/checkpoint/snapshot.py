@@ -19,9 +19,9 @@ from ..base.devices import zeros
 
 # A file gets the lowest version that describes it, so that older releases read it if they can.
 # They would misread shared frames, and would lose a store's `deferred` rows and a policy's `run`
-# and `half_life`. They would take `KeepAll` for damage.
-RETENTION_VERSION = 3
-FORMAT, FRAMES_VERSION, DEFERRED_VERSION, VERSION = "replaycompact", 2, 3, 3
+# and `half_life`. They would take `KeepAll` and compressed frames for damage.
+RETENTION_VERSION, COMPRESSED_VERSION = 3, 4
+FORMAT, FRAMES_VERSION, DEFERRED_VERSION, VERSION = "replaycompact", 2, 3, 4
 # Small enough to stay in cache from one pass over a part to the next.
 PART_BYTES = 1 << 22
 

@@ -5,7 +5,7 @@ Nothing counts references: a *sweep* looks at all rows afresh, and frees every o
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,9 +14,6 @@ from torch import Tensor
 from ..kernels.state import State
 from .layout import SharedLayout
 from .pool import Pool
-
-_CHUNK_BYTES = 1 << 22
-_CHUNK_CELLS = 1 << 18
 
 
 class Users(NamedTuple):
@@ -59,7 +56,7 @@ def free_all_but(pool: Pool, used: Tensor, when: Tensor | None = None) -> None:
     """List the other cells as free, lowest on top, unless the one bool `when` is false."""
     passed = (~used).cumsum(1)
     room, number = passed[:, -1:], torch.arange(pool.cells, device=pool.device)
-    cells = torch.arange(1, len(pool.frames), dtype=torch.int32, device=pool.device)
+    cells = torch.arange(1, 1 + used.numel(), dtype=torch.int32, device=pool.device)
     places = torch.where(used, room + number - passed, room - passed)
     free, room = torch.empty_like(pool.free).scatter_(1, places, cells.view_as(used)), room[:, 0]
     if when is not None:
@@ -69,41 +66,40 @@ def free_all_but(pool: Pool, used: Tensor, when: Tensor | None = None) -> None:
     pool.room.copy_(room)
 
 
-def rows_that_fit(pool: Pool, users: Users, budget: int, places: Tensor) -> Tensor:
-    """The most rows of each lane, taken in the order of `places`, that use `budget` cells at most.
+def first_places(pool: Pool, users: Users, places: Tensor) -> Tensor:
+    """For every cell, cell 0 included, the place of the best row that needs it, or else `slots`.
 
     `places` is `[envs, slots]`, and 0 for each lane's best row.
     """
-    state = users.state
-    if budget >= pool.cells:
-        return state.lengths.clone()
     by_position = torch.nn.functional.pad(places.T.reshape(-1).int(), (0, 1))
-    # For each cell, the place of the best row needing it. Sorted, entry `budget` is the first row
-    # that needs one cell too many, so the rows before it fit.
-    first = by_position.new_full((len(pool.frames),), state.slots)
+    first = by_position.new_full((1 + pool.envs * pool.cells,), users.state.slots)
     for cells in users.of_rows():
         first.scatter_reduce_(0, cells, by_position, "amin")
-    first.index_fill_(0, users.of_steps(), 0)
-    return first[1:].view(pool.envs, pool.cells).sort().values[:, budget].minimum(state.lengths)
+    return first.index_fill_(0, users.of_steps(), 0)
 
 
-def chunks(pool: Pool, used: Tensor) -> Iterator[Tensor]:
-    """The cells in use, rising, with a few megabytes of frames to a chunk."""
-    for number, block in enumerate(used.view(-1).split(_CHUNK_CELLS)):
-        if len(cells := block.nonzero().view(-1) + (1 + number * _CHUNK_CELLS)):
-            yield from cells.split(max(1, _CHUNK_BYTES // pool.frame_bytes))
+def rows_that_fit(pool: Pool, users: Users, budget: int, places: Tensor) -> Tensor:
+    """The most rows of each lane, in the order of `places`, that use `budget` cells at most."""
+    lengths = users.state.lengths
+    if budget >= pool.cells:
+        return lengths.clone()
+    # Sorted, entry `budget` is the first row that needs one cell too many, so those before it fit.
+    first = first_places(pool, users, places)[1:].view(pool.envs, pool.cells)
+    return first.sort().values[:, budget].minimum(lengths)
 
 
-def move_frames(old: Pool, new: Pool, users: Users) -> list[tuple[Tensor, Tensor]]:
+def move_frames(
+    old: Pool, new: Pool, users: Users, copy: Callable[[Tensor, Tensor], None]
+) -> list[tuple[Tensor, Tensor]]:
     """Copy the frames of `users`, which must fit, and give its rows their new cells.
 
     The old pool is only read. So are the `pinned` tensors, each returned with its new contents.
+    `copy` is given the cells in use, and every cell's new number.
     """
     used, lanes = in_use(old, users), torch.arange(new.envs, device=new.device)[:, None]
     counted = used.cumsum(1)
     targets = torch.nn.functional.pad(((lanes * new.cells + counted) * used).view(-1), (1, 0))
-    for cells in chunks(old, used):
-        new.frames.index_copy_(0, targets[cells], old.frames.index_select(0, cells))
+    copy(used, targets)
     free_all_but(new, torch.arange(new.cells, device=new.device) < counted[:, -1:])
     for shared in users.layout.shared:
         for side in users.layout.cells(users.state, shared):

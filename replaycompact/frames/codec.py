@@ -17,7 +17,10 @@ from ..retention import run_of
 from ..store import RowStore
 from ..store.keep_all import FullError
 from ..store.layout import Layout
-from .cells import Users, free_all_but, in_use, move_frames, rows_that_fit
+from .cells import Users, first_places, free_all_but, in_use, move_frames, rows_that_fit
+from .compressed import frames as compressed
+from .compressed.frames import CompressedFrames
+from .contents import Contents, RawFrames
 from .layout import SharedLayout
 from .options import SharedFrames
 from .pool import FrameKernels, Pool, Stacks, frame_bytes
@@ -40,8 +43,9 @@ class FrameCodec:
     """A `Codec`. In a stored row, each shared array is the cell numbers of its frames."""
 
     package = __name__.rpartition(".")[0]
-    # These two come with the first layout.
+    # These come with the first layout.
     pool: Pool
+    contents: Contents
     _kernels: FrameKernels
 
     def __init__(self, frames: SharedFrames, n_step: int) -> None:
@@ -61,7 +65,7 @@ class FrameCodec:
 
     @property
     def nbytes(self) -> int:
-        return self.pool.nbytes if hasattr(self, "pool") else 0
+        return self.pool.nbytes + self.contents.nbytes if hasattr(self, "pool") else 0
 
     def stored_layout(self, served: Layout) -> SharedLayout:
         return SharedLayout(served, self.frames)
@@ -70,26 +74,42 @@ class FrameCodec:
         assert isinstance(layout, SharedLayout)
         self._kernels = cast(FrameKernels, load_feature(self.package, store.backend))
         if store.layout is None:  # a second layout only adds extras
-            self.pool = self._new_pool(store, store.state, layout)
+            self.check_max_bytes(store.envs, layout)
+            if self.frames.compress:
+                store.warm_up(layout, compressed.PACKAGE)
+            self.contents, self.pool = self._new_pool(store, store.state, layout)
+
+    def check_max_bytes(self, envs: int, layout: SharedLayout) -> None:
+        if (most := self.frames.max_bytes) is not None:
+            size = frame_bytes([shared.part for shared in layout.shared])
+            compressed.require_room(most, size, envs * self._spare)
 
     def _cells_per_lane(self, slots: int) -> int:
         return math.ceil(round(self.frames.frames_per_row * slots, 6)) + self._spare
 
-    def _new_pool(self, store: RowStore, state: State, layout: SharedLayout) -> Pool:
+    def _new_pool(
+        self, store: RowStore, state: State, layout: SharedLayout
+    ) -> tuple[Contents, Pool]:
         cells, parts = self._cells_per_lane(state.slots), [shared.part for shared in layout.shared]
-        each = math.ceil(cells * (frame_bytes(parts) + 4) / state.slots)
+        frames, size = self.frames, frame_bytes(parts)
+        each = math.ceil(
+            cells * ((compressed.CELL_BYTES if frames.compress else size) + 4) / state.slots
+        )
         store.allocator.require(state.capacity, layout.row_bytes + each, state.device)
         if state.envs * cells >= 2**31:
             raise ValueError(
                 f"capacity is {state.capacity:,}, which makes a pool of {state.envs * cells:,} "
                 "frames. Pass a capacity and a frames_per_row that keep it under 2**31."
             )
-        frames = store.allocator.allocate(
-            (1 + state.envs * cells) * frame_bytes(parts), state.device
-        )
-        pool = Pool(state.envs, cells, self.frames.stack, parts, frames)
+        nbytes = 0 if frames.compress else (1 + state.envs * cells) * size
+        memory = store.allocator.allocate(nbytes, state.device)
+        pool = Pool(state.envs, cells, frames.stack, parts, memory)
         free_all_but(pool, torch.zeros_like(pool.free, dtype=torch.bool))
-        return pool
+        if not frames.compress:
+            return RawFrames(pool, self._kernels), pool
+        return CompressedFrames(
+            pool, self._kernels, store.backend, store.allocator, frames.max_bytes
+        ), pool
 
     def pin(self, columns: Sequence[Tensor]) -> None:
         self._waiting = columns
@@ -106,9 +126,11 @@ class FrameCodec:
         store.recover()
         if not self._room.covers(self._per_step):
             self._find_room(store, step.order)
+        if isinstance(contents := self.contents, CompressedFrames) and not contents.has_room():
+            self._find_bytes(store, contents)
         sources, stacks = self._swap_stacks(store, step, self.pool.sides)
         self._spend(1)
-        self._kernels.share(self.pool, stacks, step.order)
+        contents.share(stacks, step.order)
         self._room.report_if_due(self.pool.room)
         return Write(sources, *step[1:])
 
@@ -116,12 +138,13 @@ class FrameCodec:
         """As many of the steps from `start` to `stop` as surely fit the pool, as they are stored.
 
         Store them before the next compaction, which would free their frames. If fewer than two
-        fit, it gives None and takes none: `encode` then makes room for the next.
+        fit, it gives None and takes none: `encode` then makes room for the next. So it does for
+        compressed frames, which may need room made at any step.
         """
         store.refuse_capture("With shared frames, add makes room in their pool on the host", "Add")
         store.recover()
         pool, stack = self.pool, self.frames.stack
-        if (count := self._room.steps_that_fit(stop - start)) < 2:
+        if self.frames.compress or (count := self._room.steps_that_fit(stop - start)) < 2:
             return None
         run = steps.part(start, start + count)
         cells = pool.latest.new_empty(pool.envs, count, 2 * stack)
@@ -177,13 +200,12 @@ class FrameCodec:
                 wanted = cells if len(outs) == 2 else cells[1:] if obs is None else cells[:1]
                 if outs[0].shape[0] != count:  # the keys had several axes
                     outs = [out.view(count, -1) for out in outs]
-                self._kernels.assemble(self.pool, part, wanted, outs)
+                self.contents.assemble(part, wanted, outs)
 
     def _find_room(self, store: RowStore, mask: Tensor | None) -> None:
         """Free more cells if a lane of this step may run out. A GPU waits once, and to evict."""
         pool, ring = self.pool, store.state.ring
-        share = _RING_HEADROOM if ring else (1 - store.retention.fraction) / 2
-        wanted = self._per_step + int(share * (pool.cells - self._spare))
+        wanted = self._per_step + int(_headroom(store) * (pool.cells - self._spare))
         short = pool.room < self._per_step
         short = (short if mask is None else short & mask).any()
         # Only a ring has cells to gain without evicting. Its sweep may be due or only near, and a
@@ -219,6 +241,28 @@ class FrameCodec:
         self._unused.reset(spare)
         self._room.reset(spare if due else least)
 
+    def _find_bytes(self, store: RowStore, contents: CompressedFrames) -> None:
+        pool, users = self.pool, self.users(store)
+        users = users._replace(pinned=[*users.pinned, *self._before_trial])
+
+        def fitting(budget: int, places: Tensor) -> Tensor:
+            first, state = first_places(pool, users, places), store.state
+            return state.lengths.minimum(contents.heap.rows_that_fit(first, state.slots, budget))
+
+        def evict(budget: int) -> None:
+            if store.keeps_all:
+                raise FullError(
+                    f"This does not fit: max_bytes is {self.frames.max_bytes:,}, which the "
+                    "compressed frames have reached, and KeepAll() evicts no row to free any. Make "
+                    "the buffer with a larger max_bytes, or with none."
+                )
+            self.evictions += store.trim(partial(fitting, budget))
+            self.sweep(store)
+
+        with store.stopwatch.running():
+            used = partial(self._kernels.in_use, pool, users)
+            contents.make_room(used, evict, 0 if store.keeps_all else _headroom(store))
+
     def _sweep_or_refuse(self, store: RowStore, mask: Tensor | None) -> None:
         users = self.users(store)
         self._room.reset(0)
@@ -236,6 +280,7 @@ class FrameCodec:
         self._before_trial = [cells.clone() for cells in self.users(store).pinned]
 
     def undo_trial(self) -> None:
+        self.contents.latest_changed()
         self.pool.latest.copy_(self._before_trial[0])
 
     def end_trial(self) -> None:
@@ -254,7 +299,7 @@ class FrameCodec:
             )
 
     def policy_layout(self, store: RowStore) -> Layout:
-        return PolicyLayout(_layout(store), self._kernels, self.pool)
+        return PolicyLayout(_layout(store), self.contents)
 
     def run_length(self, store: RowStore) -> int:
         """The shortest runs whose frames fit the pool, even if no two kept runs are neighbours."""
@@ -271,7 +316,7 @@ class FrameCodec:
         self._room.report(pool.room)
 
     def resize(self, store: RowStore, new: State) -> tuple[Callable[[], None], int]:
-        pool, users = self._new_pool(store, new, _layout(store)), self.users(store, new)
+        (contents, pool), users = self._new_pool(store, new, _layout(store)), self.users(store, new)
         lost, budget = 0, pool.cells - self._per_step
         if not store.keeps_all:
             lost = store.trim(partial(rows_that_fit, self.pool, users, budget), new)
@@ -280,7 +325,8 @@ class FrameCodec:
                 f"capacity is {new.capacity:,}, which has room for {pool.cells:,} shared frames in "
                 f"each env, but one has {used:,}, and KeepAll() evicts none. Pass a larger one."
             )
-        pinned, evictions = move_frames(self.pool, pool, users), self.evictions + lost
+        pinned = move_frames(self.pool, pool, users, partial(contents.take_from, self.contents))
+        evictions = self.evictions + lost
 
         def switch() -> None:
             for cells, renumbered in pinned:
@@ -288,7 +334,7 @@ class FrameCodec:
             self._room.reset(0)
             self._unused.reset(0)
             self.end_trial()
-            self.pool, self.evictions, self._drawn = pool, evictions, None
+            self.pool, self.contents, self.evictions, self._drawn = pool, contents, evictions, None
 
         return switch, lost
 
@@ -300,7 +346,11 @@ class FrameCodec:
         )
 
     def stats(self, store: RowStore) -> dict[str, float]:
-        used = int(self._kernels.in_use(self.pool, self.users(store)).sum()) if store.layout else 0
+        cells = self._kernels.in_use(self.pool, self.users(store)) if store.layout else None
+        used, live, held = 0 if cells is None else int(cells.sum()), 0, 0
+        if cells is not None and isinstance(self.contents, CompressedFrames):
+            live, held = self.contents.heap.live_bytes(cells), self.contents.heap.slab_bytes
+        sizes = {"compressed_bytes": live, "compressed_pool_bytes": held}
         capacity = store.envs * self._cells_per_lane(store.state.slots)
         asked = run_of(store.retention)
         run = max(self.run_length(store), asked if isinstance(asked, int) else 1)
@@ -310,7 +360,13 @@ class FrameCodec:
             "frame_fill": used / capacity,
             "frame_evictions": self.evictions,
             "run_length": 1 if store.state.ring or store.keeps_all else run,
+            **(sizes if self.frames.compress else {}),
         }
+
+
+def _headroom(store: RowStore) -> float:
+    """The share of a full pool that is freed, even if rows must go for it."""
+    return _RING_HEADROOM if store.state.ring else (1 - store.retention.fraction) / 2
 
 
 def _layout(store: RowStore) -> SharedLayout:

@@ -132,7 +132,7 @@ def _split(to: int, source: int, size: int, run: int, stack: int) -> None:
 
 
 @helper
-def _weave(
+def weave(
     to: int, frames: int, frame_bytes: int, cells: Pointer, shape: tuple[int, int, int]
 ) -> None:
     """The reverse of `_split`, from the frames in `cells`."""
@@ -255,7 +255,7 @@ def _assemble(first: int, last: int, job: int) -> None:
                 for j in range(stack):
                     prefetch_bytes(frames + cells[stack + j] * frame_bytes, min(size, 256))
             if run < size:
-                _weave(to, frames, frame_bytes, cells, (size, run, stack))
+                weave(to, frames, frame_bytes, cells, (size, run, stack))
                 continue
             for j in range(stack):
                 if streams:

@@ -30,13 +30,13 @@ _LARGEST_SINGLE = 1 << 16
 
 
 def _is_single(pool: Pool) -> bool:
-    return pool.stack == 1 and len(pool.parts) == 1 and 0 < pool.frame_bytes <= _LARGEST_SINGLE
+    return pool.stack == 1 and len(pool.parts) == 1 and 0 < pool.parts[0].size <= _LARGEST_SINGLE
 
 
 def _launch_single(
     pool: Pool, pair: Sequence[Stacks], mask: Tensor | None, out: Tensor | None
 ) -> None:
-    size, place = pool.frame_bytes, [pool.frames.data_ptr()]
+    size, place = pool.parts[0].size, [pool.frames.data_ptr()]
     for tensor, _ in pair:
         strides, unit = tensor.stride(), tensor.itemsize
         place += tensor.data_ptr(), strides[0] * unit, 0 if out is None else strides[1] * unit
@@ -44,7 +44,7 @@ def _launch_single(
     width = min(power_of_two(size // min(align, 4)), 1024)
     lanes, steps = min(1024 // width, 128), 1 if out is None else out.shape[1]
     arrays = pool.latest, pool.free, pool.room, mask, out
-    sizes = pool.envs, steps, pool.cells, size, align, lanes, width
+    sizes = pool.envs, steps, pool.cells, pool.frame_bytes, size, align, lanes, width
     _share_single((cdiv(pool.envs, lanes),), pool.device, *arrays, *place, *sizes)
 
 
@@ -242,6 +242,7 @@ def _share_single(
     envs: tl.int64,
     steps: tl.int64,
     lane_cells: tl.int64,
+    PITCH: tl.constexpr,
     SIZE: tl.constexpr,
     ALIGN: tl.constexpr,
     LANES: tl.constexpr,
@@ -259,7 +260,7 @@ def _share_single(
         active = real
         if mask is not None:
             active &= tl.load(mask + env * steps + step, real, other=0) != 0
-        last = _words_at(frames + second.to(tl.int64) * SIZE, ALIGN)
+        last = _words_at(frames + second.to(tl.int64) * PITCH, ALIGN)
         before = _words_at(obs + env * obs_by_env + step * obs_by_step, ALIGN)
         later = _words_at(after + env * after_by_env + step * after_by_step, ALIGN)
         # Bits 0 and 1: `obs` differs from its first guess, and from zeros. 2 and 3: `next_obs`.
@@ -282,8 +283,8 @@ def _share_single(
         second = tl.where(active, tl.where(changed, taken, first), second)
 
         tl.debug_barrier()
-        obs_cell = _words_at(frames + first.to(tl.int64) * SIZE, ALIGN)
-        after_cell = _words_at(frames + second.to(tl.int64) * SIZE, ALIGN)
+        obs_cell = _words_at(frames + first.to(tl.int64) * PITCH, ALIGN)
+        after_cell = _words_at(frames + second.to(tl.int64) * PITCH, ALIGN)
         for start in range(0, WORDS, WIDTH):
             word = tl.multiple_of(start + tl.arange(0, WIDTH), WIDTH)[None, :]
             inside = new_obs[:, None] & (word < WORDS)

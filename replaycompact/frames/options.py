@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
+import numpy as np
+
 from ..base import checks
 
 MAX_STACK = 256
@@ -25,6 +27,10 @@ class SharedFrames:
             By default, all of them.
         frames_per_row: The size of the pool of frames, as a multiple of the capacity. When the
             pool fills, the lowest-ranked rows go.
+        compress: Store only how each frame differs from an earlier one. It is lossless, and undone
+            on the device as a batch is gathered. Memory then grows as the frames need it.
+        max_bytes: With `compress`, the most that the frames may take, beyond which the
+            lowest-ranked rows go. By default no row goes for want of bytes.
     """
 
     stack: int
@@ -32,6 +38,8 @@ class SharedFrames:
     dim: int = 0
     keys: Iterable[str | int] | None = None
     frames_per_row: float = 1.15
+    compress: bool = False
+    max_bytes: int | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -40,6 +48,15 @@ class SharedFrames:
             keys=None if self.keys is None else _paths(self.keys),
             frames_per_row=checks.real("frames_per_row", self.frames_per_row, 1),
         )
+        if not isinstance(self.compress, bool | np.bool_):
+            raise TypeError(f"compress is {self.compress!r}. Pass True or False.")
+        most = None if self.max_bytes is None else checks.integer("max_bytes", self.max_bytes, 1)
+        if most is not None and not self.compress:
+            raise ValueError(
+                f"max_bytes is {most:,}, but compress is False, and the memory of raw frames is "
+                "set by the capacity and frames_per_row. Pass compress=True, or leave it out."
+            )
+        vars(self).update(compress=bool(self.compress), max_bytes=most)
 
 
 def _paths(keys: object) -> tuple[str, ...]:

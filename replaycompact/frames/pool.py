@@ -69,7 +69,7 @@ class Pool:
     def __init__(
         self, envs: int, cells: int, stack: int, parts: Sequence[Part], memory: Tensor
     ) -> None:
-        """`memory` is flat uint8 zeros, for `1 + envs * cells` frames."""
+        """`memory` is flat uint8 zeros, for `1 + envs * cells` frames, or none if compressed."""
         device = memory.device
         self.envs, self.cells, self.stack, self.parts = envs, cells, stack, tuple(parts)
         self.device, self.frame_bytes = device, frame_bytes(parts)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from ..checkpoint import live, settings
-from ..checkpoint.snapshot import FRAMES_VERSION, Array, Snapshot, parsing, whole
+from ..checkpoint.snapshot import (
+    COMPRESSED_VERSION,
+    FRAMES_VERSION,
+    Array,
+    Snapshot,
+    parsing,
+    whole,
+)
 from ..store import RowStore
-from .cells import Users, chunks, free_all_but, in_use
+from .cells import Users, free_all_but, in_use
 from .codec import FrameCodec
 from .layout import SharedLayout
 from .options import SharedFrames
@@ -20,29 +26,20 @@ from .pool import Pool
 
 def capture(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None:
     layout = store.layout and settings.describe_layout(store.layout.served)
-    snapshot.version = max(snapshot.version, FRAMES_VERSION)
+    options, compressed = dataclasses.asdict(codec.frames), codec.frames.compress
+    if not compressed:  # the releases that read raw frames know neither
+        del options["compress"], options["max_bytes"]
+    snapshot.version = max(snapshot.version, COMPRESSED_VERSION if compressed else FRAMES_VERSION)
     snapshot.settings["frames"] = {
-        "options": dataclasses.asdict(codec.frames),
+        "options": options,
         "layout": layout,
         "evictions": codec.evictions,
     }
     if store.layout is None:
         return
     pool = codec.pool
-    used = in_use(pool, codec.users(store))
-
-    def parts() -> Iterator[Tensor]:
-        scratch = None
-        for cells in chunks(pool, used):
-            if scratch is None or len(scratch) < len(cells):
-                scratch = pool.frames.new_empty(len(cells), pool.frame_bytes)
-            yield torch.index_select(pool.frames, 0, cells, out=scratch[: len(cells)]).view(-1)
-
-    snapshot.arrays |= {
-        "frames.latest": Array.of(pool.latest),
-        "frames.room": Array.of(pool.room),
-        "frames": Array(torch.uint8, (int(used.sum()), pool.frame_bytes), parts()),
-    }
+    snapshot.arrays |= {"frames.latest": Array.of(pool.latest), "frames.room": Array.of(pool.room)}
+    codec.contents.capture(snapshot, in_use(pool, codec.users(store)))
 
 
 def saved_codec(snapshot: Snapshot, n_step: int) -> tuple[FrameCodec, SharedLayout | None]:
@@ -58,7 +55,9 @@ def saved_codec(snapshot: Snapshot, n_step: int) -> tuple[FrameCodec, SharedLayo
             layout and [*layout.fields.items()]
         ):
             raise ValueError("its rows' layout does not match that of its frames")
-    codec = FrameCodec(options, n_step)
+        codec = FrameCodec(options, n_step)
+        if layout is not None:
+            codec.check_max_bytes(snapshot.settings["store"]["num_envs"], layout)
     codec.evictions = evictions
     return codec, layout
 
@@ -71,11 +70,7 @@ def restore_pool(snapshot: Snapshot, store: RowStore, codec: FrameCodec) -> None
     snapshot.fill("frames.latest", pool.latest)
     _check_cells(snapshot, pool, codec.users(store))
     used = in_use(pool, codec.users(store))
-    stream = snapshot.stream("frames", torch.uint8, (int(used.sum()), pool.frame_bytes))
-    for cells in chunks(pool, used):
-        pool.frames.index_copy_(
-            0, cells, stream.fill(pool.frames.new_empty(len(cells), pool.frame_bytes))
-        )
+    codec.contents.restore(snapshot, used)
     free_all_but(pool, used)
     # Unused cells that no sweep had freed stay so, or a resumed run would sweep at other steps.
     room = snapshot.fill("frames.room", torch.empty_like(pool.room))

@@ -15,7 +15,8 @@ from torch import Tensor
 from ..base import nest
 from ..store import memory
 from ..store.layout import Column, Field, Layout
-from .pool import FrameKernels, Part, Pool
+from .contents import Contents
+from .pool import Part
 
 if TYPE_CHECKING:
     from .layout import SharedLayout
@@ -68,11 +69,11 @@ Maker = Callable[[], Any]  # gives a field's value when the policy asks for it
 class PolicyLayout(Layout):
     """The rows for a retention policy. A shared array is assembled only if the policy reads it."""
 
-    def __init__(self, layout: SharedLayout, kernels: FrameKernels, pool: Pool) -> None:
+    def __init__(self, layout: SharedLayout, contents: Contents) -> None:
         super().__init__(layout.fields)
         # By default this is `self`, a cycle that would keep a discarded pool in memory.
         self.served = layout.served
-        self._layout, self._kernels, self._pool = layout, kernels, pool
+        self._layout, self._contents = layout, contents
 
     def nested(self, columns: Sequence[Tensor], lead: tuple[int, ...]) -> Any:
         makers: list[Maker] = [column.detach for column in columns]
@@ -95,7 +96,7 @@ class PolicyLayout(Layout):
                 "policy ranks by in extras."
             )
         out = torch.empty(envs, slots, *column.shape, dtype=column.stored, device=cells.device)
-        self._kernels.assemble(self._pool, part, cells.contiguous().view(1, -1, stack), [out])
+        self._contents.assemble(part, cells.contiguous().view(1, -1, stack), [out])
         return out
 
 

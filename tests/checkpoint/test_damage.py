@@ -70,7 +70,7 @@ ROWS, KEYS = "rows/000000.safetensors", "keys/000000.safetensors"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m, _: m.update(version=4), "version 4, which is newer.*Upgrade"),
+        (lambda m, _: m.update(version=5), "version 5, which is newer.*Upgrade"),
         (lambda m, _: m.update(version="1"), "version is '1'"),
         (lambda m, _: m.update(format="other"), "not a replaycompact checkpoint"),
         (lambda m, _: m.pop("settings"), "'settings' is missing"),

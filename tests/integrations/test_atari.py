@@ -134,7 +134,8 @@ class Mirrored(PrioritizedReplayBuffer):
         self.stock.add(*step)
 
 
-def test_sb3s_stacks_while_dqn_trains_and_compacts():
+@pytest.mark.parametrize("compress", [False, True])
+def test_sb3s_stacks_while_dqn_trains_and_compacts(compress):
     env = make_atari_env(GAME, 2, seed=0, env_kwargs={"max_num_frames_per_episode": 200})
     model = DQN(
         "CnnPolicy",
@@ -145,7 +146,10 @@ def test_sb3s_stacks_while_dqn_trains_and_compacts():
         train_freq=16,
         policy_kwargs=SMALL,
         replay_buffer_class=Mirrored,
-        replay_buffer_kwargs={"frames": {"stack": 4}, "retention": rc.KeepTop()},
+        replay_buffer_kwargs={
+            "frames": {"stack": 4, "compress": compress},
+            "retention": rc.KeepTop(),
+        },
         seed=0,
     )
     ours = model.replay_buffer
@@ -159,6 +163,7 @@ def test_sb3s_stacks_while_dqn_trains_and_compacts():
     np.testing.assert_array_equal(rows.truncated, stock.timeouts[at])
     assert stock.timeouts.any() and (stock.dones > stock.timeouts).any()
     assert stats["compactions"] > 3 and 60 <= stats["size"] > stats["unmeasured"]
+    assert not compress or stats["compressed_bytes"] < stats["frames"] * 84 * 84 / 5
 
 
 @pytest.mark.slow

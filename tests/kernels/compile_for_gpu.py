@@ -19,6 +19,11 @@ from triton.backends.compiler import GPUTarget
 import replaycompact as rc
 from replaycompact import kernels
 from replaycompact.frames import on_triton
+from replaycompact.frames.compressed import on_triton as compressed
+from replaycompact.frames.compressed.heap import Heap
+from replaycompact.frames.compressed.records import Format
+from replaycompact.frames.compressed.slabs import Extent
+from replaycompact.frames.compressed.staging import Staging
 from replaycompact.frames.pool import Part, Pool, Stacks, frame_bytes
 from replaycompact.kernels.on_triton import launch
 from replaycompact.kernels.on_triton.select import SHORT_LANE
@@ -92,6 +97,21 @@ def share_frames(envs, batch, stack=4, size=84 * 84, run=84 * 84, mask=None):
     on_triton.share(pool, [(stacks, stacks)], mask)
     outs = torch.zeros(2, batch, stack * size, dtype=torch.uint8).unbind()
     on_triton.assemble(pool, part, torch.zeros(2, batch, stack, dtype=torch.int32), outs)
+
+
+def compress_frames(envs, batch, stack=4, size=84 * 84, run=84 * 84, mask=None):
+    part, cells = Part(0, size, run), 16 + batch
+    pool, form = (
+        Pool(envs, cells, stack, [part], torch.zeros(0, dtype=torch.uint8)),
+        Format.of(size),
+    )
+    extent = Extent.of(form.size, envs * cells, None)
+    heap = Heap(form, envs, cells, extent, pool.device, compressed.copy)
+    compressed.compress(pool, Staging(pool, form.size), heap, mask)
+    outs = torch.zeros(2, batch, stack * size, dtype=torch.uint8).unbind()
+    compressed.assemble(pool, heap, part, torch.zeros(2, batch, stack, dtype=torch.int32), outs)
+    places = torch.zeros(batch, dtype=torch.int64)
+    compressed.copy(heap.slabs, places, heap.slabs, places, places)
 
 
 def cut_windows(envs, overlap=0, *, plain=True):
@@ -169,6 +189,7 @@ def main():
     compact(1, SHORT_LANE + 16, 4096)
     use_store(32, 1_000_000, 256, steps=2)
     share_frames(8, 32)
+    compress_frames(8, 32)
     cut_windows(8)
     usual = len(built)
 
@@ -182,6 +203,8 @@ def main():
     use_store(32, 1_000_000, 256, steps=2, masked=True)
     share_frames(1, 1)
     share_frames(16, 33)
+    compress_frames(1, 1)
+    compress_frames(16, 33)
     cut_windows(1)
     cut_windows(16)
     recompiled = [kernel.name for kernel in list(built.values())[usual:]]
@@ -195,6 +218,7 @@ def main():
     use_store(4, 1000, 8, steps=2, masked=True, retention=ByReward(), n_step=3)
     share_frames(2, 8, stack=3, size=105, run=3, mask=torch.ones(2, dtype=torch.bool))
     share_frames(2, 8, stack=1, size=1504, run=1504)
+    compress_frames(2, 8, stack=3, size=105, run=3, mask=torch.ones(2, dtype=torch.bool))
     cut_windows(2, 5, plain=False)
     use_history()
     kernels_built = [describe(kernel) for kernel in built.values()]
