@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import replaycompact as rc
+from replaycompact.frames.compressed.heap import Heap
 from tests.frames.compressed.scenes import Scenes, compressed
 from tests.frames.streams import Stream, assert_among, assert_same
 from tests.frames.test_equality import ByPixel, operations, reloaded, skip_most_in_the_interpreter
@@ -178,3 +179,15 @@ def test_in_a_folder(tmp_path):
     assert_same(rc.ReplayBuffer.load(path, folder=tmp_path).contents(), raw.contents())
     if (maps := Path("/proc/self/maps")).exists():
         assert maps.read_text().count(str(tmp_path)) > 10  # a file for each slab
+
+
+def test_every_back_end_moves_and_evicts_alike(fast_backend, monkeypatch):
+    moves, real = [], Heap._evacuate
+    monkeypatch.setattr(Heap, "_evacuate", lambda *given: moves.append(given[0]) or real(*given))
+    frames = compressed(2, frames_per_row=3, max_bytes=14_000)
+    options = {"num_envs": 2, "frames": frames, "retention": rc.KeepRandom(0.5, 0)}
+    ours, twin = fast_backend.buffer(200, **options), rc.ReplayBuffer(200, seed=0, **options)
+    Scenes(2, (1, 128), 2, cuts=0.6).feed(80, ours, twin)
+    assert_same(ours.contents(), twin.contents())
+    assert ours.stats()["frame_evictions"] == twin.stats()["frame_evictions"] > 0
+    assert len(set(moves)) == 2
