@@ -117,7 +117,8 @@ def run(report: Report) -> None:
     summarize(report, results)
     random_bytes(report, rows if len(streams) > 1 else rows // 4)
     if not report.on_gpu:
-        scattered(report, rows, {name: streams[name] for name in list(streams)[:4:3]})
+        name = "MsPacman" if "MsPacman" in streams else name
+        scattered(report, rows, name, streams[name]())
         floats(report, rows // 2)
 
 
@@ -241,21 +242,23 @@ def random_bytes(report: Report, rows: int) -> None:
         report.figure(case, "memory, of raw frames'", taken[0] / taken[1], "x", at_most(1.05))
 
 
-def scattered(report: Report, rows: int, streams: dict[str, Callable[[], Recording]]) -> None:
+def scattered(report: Report, rows: int, name: str, play: Recording) -> None:
     """`KeepTop` with independent errors leaves short runs, and each keeps a base alive."""
-    for name, make in streams.items():
-        play, rng = make(), np.random.default_rng(0)
+    for retention in (rc.KeepTop(), rc.KeepTop(run=128)):
+        case, rng = f"{name}, {rows:,} slots, {retention}", np.random.default_rng(0)
         frames = rc.SharedFrames(4, compress=True)
-        buffer = rc.ReplayBuffer(rows, frames=frames, retention=rc.KeepTop(), seed=0)
-        for lap in range(1, 7):
+        buffer = rc.ReplayBuffer(rows, frames=frames, retention=retention, seed=0)
+        for lap in range(1, 3 if report.small else 17):
             for t in range((lap - 1) * rows, lap * rows):
                 obs, action, reward, next_obs, done = play.step(t)
                 buffer.add(obs, action, reward, next_obs, done, td_error=rng.lognormal(size=1))
-            if lap in (1, 3, 6):
-                case = f"{name}, {rows:,} slots, {buffer.retention}"
+            if lap in (1, 4, 8, 12, 16):
                 report.figure(
-                    case, f"bytes for a slot after lap {lap}", buffer.nbytes / rows, "bytes"
+                    case, f"lap {lap}: memory for each slot", buffer.nbytes / rows, "bytes"
                 )
+        stats = buffer.stats()
+        live = 100 * stats["compressed_bytes"] / stats["compressed_pool_bytes"]
+        report.figure(case, "share of the pool that is live, at the end", live, "%")
 
 
 def floats(report: Report, rows: int) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base import nest
+from ..base.devices import CPU
 from ..store import memory
 from ..store.layout import Column, Field, Layout
 from .contents import Contents
@@ -35,32 +36,43 @@ class ServedLayout(Layout):
         super().__init__(fields, encoded=encoded)
         self.served = weakref.proxy(self)  # a cycle would hold the memory past the buffer's end
         self._unused: dict[str, deque[np.ndarray]] = {c.name: deque(maxlen=1) for c in self.columns}
+        self._makers: tuple[int, list[Callable[[], Tensor]]] = -1, []  # for the last batch's size
 
     def empty(self, count: int, device: torch.device) -> list[Tensor]:
-        if device.type != "cpu":
+        if device != CPU:
             return super().empty(count, device)
-        return [
-            self._large(c, count)
-            if c.name in self.encoded and count * c.nbytes >= _LEAST
-            else torch.empty(count, *c.shape, dtype=c.stored, device=device)
-            for c in self.columns
-        ]
+        known, makers = self._makers
+        if known != count:
+            self._makers = count, (makers := [self._maker_of(c, count) for c in self.columns])
+        return [make() for make in makers]
 
-    def _large(self, column: Column, count: int) -> Tensor:
-        size, unused = count * column.nbytes, self._unused[column.name]
-        try:
-            block = unused.pop()
-        except IndexError:
-            block = None
-        if block is None or len(block) != size:
-            block = np.empty(size, np.uint8)  # NumPy asks for huge pages
-        # The tensor's storage holds this view, so it lives as long as anything made from either.
-        lent = block.view()
-        if size <= _MOST:
-            # At exit it would hand back the memory of batches that are still held.
-            weakref.finalize(lent, unused.append, block).atexit = False
-        # Detached, so that it is no view to autograd, as a small batch's is not.
-        return torch.from_numpy(lent).view(column.stored).view(count, *column.shape).detach()
+    def _maker_of(self, column: Column, count: int) -> Callable[[], Tensor]:
+        shape, dtype = (count, *column.shape), column.stored
+        if column.name in self.encoded and count * column.nbytes >= _LEAST:
+            return partial(_lent, self._unused[column.name], shape, dtype)
+        if count < 2:  # `empty_like` would keep the template's strides of 0
+            return partial(column.empty, count, CPU)
+        return partial(torch.empty_like, torch.empty((), dtype=dtype, device=CPU).expand(shape))
+
+
+def _lent(unused: deque[np.ndarray], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor in an `unused` block, or in a new one, which joins them once it is dropped."""
+    size = dtype.itemsize
+    own = shape if size == 1 else (*shape[:-1], shape[-1] * size)
+    try:
+        block = unused.pop()
+    except IndexError:
+        block = None
+    if block is None or block.shape != own:
+        block = np.empty(own, np.uint8)  # NumPy asks for huge pages
+    # The tensor's storage holds this view, so it lives as long as anything made from either.
+    lent = block.view()
+    if block.nbytes <= _MOST:
+        # At exit it would hand back the memory of batches that are still held.
+        weakref.finalize(lent, unused.append, block).atexit = False
+    tensor = torch.from_numpy(lent)
+    # Detached, so that it is no view to autograd, as a small batch's is not.
+    return tensor if dtype == torch.uint8 else tensor.view(dtype).detach()
 
 
 Maker = Callable[[], Any]  # gives a field's value when the policy asks for it

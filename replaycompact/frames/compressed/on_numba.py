@@ -39,6 +39,7 @@ BUNDLE = Bundle("compression", __name__)
 # The cache's key covers this module's numbers. `weave` is compiled in, so its file must count too.
 WEAVE_SOURCE = int.from_bytes(cache.source_of(weave.__module__), "little")
 _LARGE = 1 << 23  # bytes of a batch, beyond which it would only flush the cache
+_PREFETCHED = 1024  # the most bytes that `prefetch_bytes` asks for
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _GROUP = ir.VectorType(_I32, 8)
 # For each mask of a group and each word, which of the group's values it takes, or -1 for none.
@@ -250,7 +251,9 @@ def _assemble(first: int, last: int, job: int) -> None:
                 if row + 2 < end:
                     prefetch(table + 16 * cells[at_row + 2 * stack])
                 if row + 1 < end and (side == 0 or (at_row + 1) % stack == 0):
-                    prefetch_bytes(_address(addresses, places[2 * cells[at_row + stack] + 1]), 1024)
+                    prefetch_bytes(
+                        _address(addresses, places[2 * cells[at_row + stack] + 1]), _PREFETCHED
+                    )
 
         if run < part:
             # `next_obs` mostly has the frames of `obs` but its first, so the scratch is a ring.
@@ -265,11 +268,15 @@ def _assemble(first: int, last: int, job: int) -> None:
                 weave(to, scratch + offset, size, order, (part, run, stack))
             continue
         # In this order, a frame that both stacks have comes twice running, and is decoded once.
-        decoded, ready = -1, 0
+        decoded, ready, fetched = -1, 0, 0
+        coming = _address(addresses, places[2 * cells[min(row + 1, end - 1) * stack + stack - 1]])
         for time in range(stack + sides - 1):
             for side in range(max(time - stack + 1, 0), min(time + 1, sides)):
                 cell = np.int64(cells[(side * count + row) * stack + time - side])
                 to = outs[side] + (row * stack + time - side) * part
+                # The next row's base arrives a piece at a time, while this one's frames are made.
+                prefetch_bytes(coming + fetched, size - fetched)
+                fetched += _PREFETCHED
                 if cell != decoded:
                     decoded, ready = cell, to if in_place else scratch + offset
                     wanted = part if in_place else size
