@@ -47,10 +47,16 @@ CANDIDATES = {
         (rc.KeepRandom, 0.9, 0.1),
     ]
 }
+# These were added after the rule had chosen, so they are no candidates.
+FADING = {
+    f"{policy.__name__}(half_life=1)": Arm(policy(half_life=1))
+    for policy in (rc.KeepTop, rc.KeepRandom)
+}
 ARMS = {
     "uniform ring": Arm(rc.KeepNewest(), rc.Uniform()),
     RING: Arm(rc.KeepNewest()),
     **CANDIDATES,
+    **FADING,
     "KeepTop(0.75, 0.25), refreshed": Arm(rc.KeepTop(0.75, 0.25), refresh=True),
     "uniform ring, 10x": Arm(rc.KeepNewest(), rc.Uniform(), memory=10),
     LARGE: Arm(rc.KeepNewest(), memory=10),
@@ -83,6 +89,7 @@ CONFIRMING = {
     "long noisy CartPole": Trial(tasks.NoisyCartPole(), range(200, 212), steps=128_000),
 }
 CONFIRMED = [RING, "KeepTop(0.75, 0.25)", "KeepTop(0.75, 0.5)", "KeepRandom(0.75, 0.25)", LARGE]
+CONFIRMED += FADING
 TRIALS = CHOOSING | CONFIRMING
 
 # Returns, [seeds, points], by trial and arm.
