@@ -83,5 +83,5 @@ def refuse_setting(name: str) -> None:
     """Refuse an assignment to a buffer or a storage that would make an attribute nothing reads."""
     if name == "beta":
         raise AttributeError("beta cannot be assigned here. Assign rb.sampler.beta.")
-    if name in ("alpha", "eps", "priority", "retention", "seed", "backend"):
+    if name in ("alpha", "eps", "priority", "retention", "folder", "seed", "backend"):
         raise AttributeError(f"{name} cannot be assigned. Pass it to make_replay_buffer.")

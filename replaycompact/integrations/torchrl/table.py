@@ -93,8 +93,9 @@ class Table:
         sources = layout.sources(columns, (1, count), store.device)
         if self.compacts_for(count):
             # `rb.extend(rb[:n])` passes views of the very rows that are about to move.
-            own = store.state.rows.untyped_storage().data_ptr()
-            sources = [t.clone() if t.untyped_storage().data_ptr() == own else t for t in sources]
+            own = store.state.rows
+            inside = range(own.data_ptr(), own.data_ptr() + own.nbytes)
+            sources = [t.clone() if t.data_ptr() in inside else t for t in sources]
         steps = count // store.envs
         if store.envs > 1:
             sources = [t[0].unflatten(0, (steps, -1)).transpose(0, 1) for t in sources]
@@ -213,7 +214,10 @@ class Table:
             columns = [view.contiguous() for view in layout.views(self.store.packed_rows[slots])]
         else:
             at = slots if isinstance(slots, slice) else int(slots)
-            columns = [view[at] for view in layout.views(self.store.packed_rows[:size])]
+            rows = self.store.packed_rows[:size][at]
+            # Sending a tensor to another process moves its storage, and the kernels keep the
+            # address of ours. By way of NumPy, the same memory gets a storage of its own.
+            columns = layout.views(torch.from_numpy(rows.numpy()) if rows.is_cpu else rows)
         return columns, self.store.state.keys[:size][slots] + self.base
 
     def draw(self, size: int) -> tuple[Tensor, Tensor]:

@@ -309,7 +309,20 @@ def test_an_entry_that_would_overflow_is_not_written(write):
     assert rb["next", "x"][1] == 1e4
 
 
-@pytest.mark.parametrize(("name", "remedy"), [("beta", "sampler.beta"), ("retention", "make_")])
+@pytest.mark.parametrize("at", [slice(None), slice(1, 7, 2), 3], ids=["all", "some", "one"])
+def test_a_view_that_moves_to_shared_memory_leaves_the_rows_where_they_are(at):
+    rb, rows = make_replay_buffer(20), torch.arange(64.0).view(16, 4)
+    rb.extend(TensorDict({"x": rows[:8]}, [8]))
+    sent = rb[at].share_memory_()  # as a multiprocessing queue does
+    assert not rb[:]["x"].is_shared()
+    rb.extend(TensorDict({"x": rows[8:]}, [8]))
+    assert torch.equal(sent["x"], rows[:8][at])
+    assert torch.equal(rb[:]["x"], rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("beta", "sampler.beta"), ("retention", "make_"), ("folder", "make_")]
+)
 def test_a_setting_assigned_to_the_buffer_or_its_storage_names_the_call(name, remedy):
     rb = make_replay_buffer(4)
     for part in (rb, rb.storage):
