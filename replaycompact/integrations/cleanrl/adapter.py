@@ -22,6 +22,13 @@ MAKE_ANOTHER = "Make a new buffer with that value."
 RESIZE = "Call rb.buffer.resize(capacity), which counts the rows of all envs."
 BY_KEY = "Rewrite stored rows with rb.buffer.update(data.indices, reward=...), and so on."
 FILL = "Rows are counted as they are added. To drop some, call rb.buffer.compact(keep)."
+# What the originals lack. A user's subclass may have attributes of its own by these names.
+_OPTIONS = {
+    **dict.fromkeys(
+        ("priority", "alpha", "retention", "frames", "storage_device", "folder"), MAKE_ANOTHER
+    ),
+    "seed": "Call rb.buffer.reseed(seed).",
+}
 
 
 def device_for(device: torch.device | str) -> torch.device | str:
@@ -43,15 +50,17 @@ class Adapter:
         self._patience = _PATIENCE  # samples left, or 0 never to warn
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in self._FIXED:
+        remedy = self._FIXED.get(name)
+        if remedy is None and name in _OPTIONS:
+            remedy = _OPTIONS[name] if type(self).__module__.startswith("replaycompact.") else None
+        if remedy is None:
             object.__setattr__(self, name, value)
         elif "buffer" not in vars(self):  # still being made
             vars(self)[name] = value
         elif not hasattr(self, name) or not _same(value, getattr(self, name)):
             shown = f"{value!r}" if isinstance(value, int | float) else f"a {type(value).__name__}"
             raise AttributeError(
-                f"{name} cannot be set to {shown}, since the buffer would not follow it. "
-                f"{self._FIXED[name]}"
+                f"{name} cannot be set to {shown}, since the buffer would not follow it. {remedy}"
             )
 
     def _add(

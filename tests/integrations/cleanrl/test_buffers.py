@@ -274,3 +274,17 @@ def test_full_stays_true_until_a_reset(retention):
             assert rb.full == (step >= 8)
             fill(rb, [step])
         rb.reset()
+
+
+@pytest.mark.parametrize(
+    "name", ["priority", "alpha", "retention", "frames", "storage_device", "folder", "seed"]
+)
+def test_an_option_that_the_original_lacks_cannot_be_assigned(name):
+    arguments = 10, spaces.Box(0, 1, (3,)), spaces.Discrete(2), "cpu"
+    rainbow = PrioritizedReplayBuffer(10, (3,), "cpu", 1, 0.9)
+    for rb in (ReplayBuffer(*arguments), rainbow):
+        with pytest.raises(AttributeError, match=f"{name} cannot be set to 0.25"):
+            setattr(rb, name, 0.25)
+    own = type("Own", (ReplayBuffer,), {})(*arguments)
+    setattr(own, name, 0.25)
+    assert getattr(own, name) == 0.25
