@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import mmap
+import sys
 import weakref
 
 from ..kernels.state import State
+
+if sys.platform == "linux":
+    import resource
 
 # Where a page is not cached, the system reads hundreds of kilobytes around it. That suits wide
 # rows, and whatever goes through a file in order, but is wasted on a draw of rows up to this size.
 NARROW_ROW_BYTES = 1 << 16
 _BLOCK_BYTES = 1 << 21  # the most that the page cache holds as one piece
+# Compressed frames have hundreds of mappings, and advising each takes longer than a cached draw.
+_FEW_MAPPINGS = 8
 
 
 class PageAdvice:
@@ -20,15 +26,22 @@ class PageAdvice:
         self._mappings: dict[int, weakref.ref[mmap.mmap]] = {}  # by address
         self._reads_ahead = True
         self._steps_prepared = 0
+        self._disk_reads = 0  # the process's, when the last draw began
 
     def watch(self, address: int, mapping: mmap.mmap) -> None:
         alive = {at: ref for at, ref in self._mappings.items() if ref() is not None}
         self._mappings = alive | {address: weakref.ref(mapping)}
 
     def before_draw(self, row_bytes: int) -> None:
-        if row_bytes <= NARROW_ROW_BYTES:
+        if row_bytes <= NARROW_ROW_BYTES and (
+            len(self._mappings) <= _FEW_MAPPINGS or self._has_missed_the_cache()
+        ):
             self._reads_ahead = False
             self._advise_all(mmap.MADV_RANDOM)
+
+    def _has_missed_the_cache(self) -> bool:
+        before, self._disk_reads = self._disk_reads, _disk_reads()
+        return self._disk_reads != before
 
     def after_draw(self) -> None:
         if not self._reads_ahead:
@@ -64,3 +77,8 @@ class PageAdvice:
         start, end = (offset + -offset % _BLOCK_BYTES for offset in offsets)
         if start < end and (mapping := self._mappings[state.rows.data_ptr()]()) is not None:
             mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def _disk_reads() -> int:
+    """How often this process has had to wait for a page to be read."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt

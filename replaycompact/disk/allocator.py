@@ -20,7 +20,12 @@ from ..store.protocols import Allocator
 from . import files, forks
 from .advice import PageAdvice
 
-_NO_ROOM = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT)
+_REMEDIES = {
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EFBIG, errno.EDQUOT), "Free some space, or pass another folder."
+    ),
+    errno.EMFILE: "Raise the limit on open files, as with ulimit -n.",
+}
 
 
 class FileAllocator:
@@ -85,11 +90,10 @@ class FileAllocator:
         try:
             yield
         except OSError as error:
-            remedy = "Free some space" if error.errno in _NO_ROOM else "Mend that"
+            remedy = _REMEDIES.get(error.errno or 0, "Mend that, or pass another folder.")
             raise OSError(
                 error.errno,
-                f"folder is '{self.folder}', but {problem}: {error.strerror or error}. {remedy}, "
-                "or pass another folder.",
+                f"folder is '{self.folder}', but {problem}: {error.strerror or error}. {remedy}",
             ) from error
 
 

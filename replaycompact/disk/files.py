@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from contextlib import suppress
@@ -13,7 +14,11 @@ from typing import IO
 
 import psutil
 
+if sys.platform != "win32":
+    import resource
+
 _ZEROS_BYTES = 1 << 22
+_SPARE_DESCRIPTORS = 128  # for the rest of the program
 
 
 def mapped(folder: Path, nbytes: int) -> mmap.mmap:
@@ -23,6 +28,7 @@ def mapped(folder: Path, nbytes: int) -> mmap.mmap:
     """
     file = tempfile.TemporaryFile(buffering=0, prefix="replaycompact-", dir=folder)  # noqa: SIM115
     try:
+        _allow_open_files(file.fileno() + _SPARE_DESCRIPTORS)
         _reserve(file, nbytes)
         mapping = mmap.mmap(file.fileno(), nbytes)
         weakref.finalize(mapping, _release, file, os.getpid()).atexit = False
@@ -30,6 +36,16 @@ def mapped(folder: Path, nbytes: int) -> mmap.mmap:
         file.close()  # or the traceback would hold what was reserved
         raise
     return mapping
+
+
+def _allow_open_files(count: int) -> None:
+    """Raise this process's own limit, often 1,024, which compressed frames' files would use up."""
+    if sys.platform != "win32":
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with suppress(OSError, ValueError):
+                wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _reserve(file: IO[bytes], nbytes: int) -> None:

@@ -11,7 +11,7 @@ import pickle
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -364,6 +364,44 @@ def test_a_forked_child_neither_holds_the_space_nor_frees_it(folder):
         process.join()
 
 
+def compressed(folder):
+    frames = rc.SharedFrames(stack=1, compress=True)
+    buffer = rc.ReplayBuffer(1000, folder=folder, frames=frames, seed=0)
+    buffer.extend(*steps(1000))
+    return buffer
+
+
+def test_compressed_frames_leave_the_program_files_to_open(folder):
+    expected = compressed(None).contents()
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    highest = max(map(int, os.listdir("/proc/self/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (highest + 10, before[1]))
+    try:
+        buffer = compressed(folder)
+        with ExitStack() as opened:
+            for _ in range(100):
+                opened.enter_context(open(os.devnull))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert len(reserved(folder)) > 10
+    assert torch.equal(buffer.contents().next_obs, expected.next_obs)
+
+
+def test_too_many_open_files_names_the_limit(folder, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    monkeypatch.setattr(files, "mapped", refuse)
+    with pytest.raises(OSError, match="ulimit -n"):
+        rc.ReplayBuffer(10, folder=folder)
+
+
+def test_a_folder_cannot_be_assigned(folder):
+    for buffer in (rc.ReplayBuffer(10), rc.SequenceBuffer(10, 4, 2), filled(folder)):
+        with pytest.raises(AttributeError, match=r"folder of a \w+ cannot be assigned"):
+            buffer.folder = folder / "other"
+
+
 # Advice to the system
 
 
@@ -387,6 +425,15 @@ def test_reading_ahead_stops_only_while_narrow_rows_are_drawn(width, narrow, fol
     advice.clear()
     buffer.sample(4)
     assert advice == [(mmap.MADV_RANDOM,), (mmap.MADV_NORMAL,)] * narrow
+
+
+def test_many_files_are_advised_only_after_a_read_from_the_disk(folder, advice, monkeypatch):
+    buffer, reads = compressed(folder), iter([5, 5, 6])
+    monkeypatch.setattr("replaycompact.disk.advice._disk_reads", lambda: next(reads))
+    for missed in (True, False, True):
+        advice.clear()
+        buffer.sample(4)
+        assert set(advice) == ({(mmap.MADV_RANDOM,), (mmap.MADV_NORMAL,)} if missed else set())
 
 
 def test_each_block_is_unmapped_once_a_lap_and_keeps_its_rows(folder, advice):

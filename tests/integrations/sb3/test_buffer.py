@@ -462,6 +462,7 @@ def test_writing_to_the_stock_attributes_fails_loudly():
         ("storage_device", "cpu", "after load_replay_buffer"),
         ("priority", rc.Uniform(), "replay_buffer_kwargs"),
         ("retention", rc.KeepNewest(), "replay_buffer_kwargs"),
+        ("folder", "rows", "replay_buffer_kwargs"),
         ("alpha", 0.1, "replay_buffer_kwargs"),
         ("beta", 1, r"store\.beta"),
         ("seed", 1, r"store\.reseed"),
