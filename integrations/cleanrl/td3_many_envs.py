@@ -155,6 +155,7 @@ def train(args: Args) -> Iterator[Progress]:
         args.slots * args.num_envs,
         num_envs=args.num_envs,
         device=args.device,
+        # Rows never age out, as in this program's benchmark. For a long run, leave this line out.
         retention=rc.KeepTop(fraction=0.75, recent=0.25),
         n_step=args.n_step,
         gamma=args.gamma,

@@ -66,11 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             "MlpPolicy",
             env,
             replay_buffer_class=PrioritizedReplayBuffer,
-            # Optional: these are the defaults.
-            replay_buffer_kwargs={
-                "priority": rc.Proportional(alpha=0.6, beta=0.4),
-                "retention": rc.KeepTop(fraction=0.75, recent=0.25),
-            },
+            # Optional: this is the default.
+            replay_buffer_kwargs={"priority": rc.Proportional(alpha=0.6, beta=0.4)},
             seed=args.seed,
             verbose=1,
             **settings,

@@ -15,6 +15,5 @@ Pendulum-v1:
   replay_buffer_class: importlib.import_module("replaycompact.integrations.sb3").PrioritizedReplayBuffer
   replay_buffer_kwargs:
     priority: {kind: Proportional, alpha: 0.6, beta: 0.4}
-    retention: {kind: KeepTop, fraction: 0.75, recent: 0.25}
   callback:
     - replaycompact.integrations.sb3.PrioritizedReplayCallback: {log_every: 1000}
