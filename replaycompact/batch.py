@@ -54,6 +54,7 @@ class Batch:
         return self._mapped(lambda tensor: tensor[index])
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Batch:
+        """This batch with every field on `device`."""
         device = devices.parse("device", device)
         return self._mapped(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 

@@ -142,7 +142,12 @@ class _Fading(Retention):
 class KeepTop(_Fading):
     """Keep the largest |TD errors|. With `recent=0`, that is plain top-K.
 
-    With `half_life`, a row's error counts half as much for every so many capacities of newer rows.
+    Args:
+        fraction: The share of its capacity that a full buffer is compacted to; 0.75 by default.
+        recent: The share, at most `fraction`, that the newest rows always keep; 0.25 by default.
+        run: Keep or evict this many consecutive rows together, or each `"episode"`.
+        half_life: A row's error counts half as much for every so many capacities of newer rows.
+            None by default, though a buffer that is given no `retention` has 1.
     """
 
     def score(self, rows: Rows) -> Tensor:
@@ -153,7 +158,11 @@ class KeepTop(_Fading):
 class KeepRandom(_Fading):
     """Keep a uniform sample of the whole history: a reservoir.
 
-    With `half_life`, a row's chance to be kept halves for every so many capacities of newer rows.
+    Args:
+        fraction: The share of its capacity that a full buffer is compacted to; 0.75 by default.
+        recent: The share, at most `fraction`, that the newest rows always keep; 0.25 by default.
+        run: Keep or evict this many consecutive rows together, or each `"episode"`.
+        half_life: A row's chance to be kept halves for every so many capacities of newer rows.
     """
 
     def score(self, rows: Rows) -> Tensor:

@@ -43,6 +43,7 @@ class StretchSampler(FixedSettings, ABC):
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch: ...
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
+        """Record new TD errors in the buffer, for the rows of `batch.key`."""
         self._buffer.update_priorities(keys, td_error)
 
     def get(self, keys: Any, fields: Any = None) -> Batch:
@@ -50,6 +51,7 @@ class StretchSampler(FixedSettings, ABC):
         return self._buffer.get(keys, fields=fields)
 
     def update(self, keys: Any, **values: Any) -> None:
+        """Rewrite fields of the stored rows, as `ReplayBuffer.update` does."""
         self._buffer.update(keys, **values)
 
     def _require_runs(self, run: int) -> None:

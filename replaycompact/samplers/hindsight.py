@@ -82,6 +82,7 @@ class Hindsight(StretchSampler):
         self._share = checks.real("share", value, 0, 1)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw rows by priority, and relabel the first `share` of them."""
         store, served = self._store, self._buffer.sample_device
         with store.lock:
             form, gamma = self._prepare(batch_size, _SHORTEST_RUN), self._buffer.gamma

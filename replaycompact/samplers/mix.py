@@ -86,6 +86,7 @@ class Mix(FixedSettings):
         self._shares = tuple(share / sum(shares) for share in shares)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Any:
+        """Draw each source's share, shuffled together. The batch's keys are the mix's own."""
         size = checks.integer("batch_size", batch_size, 1, 2**30)
         live = live_shares(self)
         if not live:
@@ -127,6 +128,7 @@ class Mix(FixedSettings):
         )  # a sampler of the user's has no counter
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
+        """Pass each TD error to the source that its key came from."""
         for _, source, own in self._routed(keys):
             source.update_priorities(own, td_error)
 
@@ -142,6 +144,7 @@ class Mix(FixedSettings):
         return found
 
     def update(self, keys: Any, **values: Any) -> None:
+        """Rewrite fields, as `ReplayBuffer.update` does, in the source of each key."""
         routed = self._routed(keys)
         # Let the later sources refuse these values before the first has changed anything.
         for _, source, own in routed[1:]:

@@ -46,6 +46,7 @@ class Returns(StretchSampler):
         self._gamma = checks.real("gamma", value, 0, 1)
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw rows whose `reward` is the return, with the `next_obs` and flags of its end."""
         store = self._store
         with store.lock:
             form = self._prepare(batch_size, self._n_step)

@@ -49,6 +49,7 @@ class Slices(StretchSampler):
         return self._length
 
     def sample(self, batch_size: int, *, beta: float | None = None) -> Batch:
+        """Draw `batch_size` slices. `beta` takes the place of the buffer's for this call."""
         store, length = self._store, self._length
         with store.lock:
             form = self._prepare(batch_size, length, self._fields, length)

@@ -26,6 +26,8 @@ _ARRAYS = ("obs", "next_obs", "actions", "rewards", "dones")
 
 
 class PrioritizedBatch(NamedTuple):
+    """What `PrioritizedReplayBuffer.sample` gives: the Rainbow script's fields, and `discounts`."""
+
     observations: Tensor
     actions: Tensor  # int64 [batch, 1]
     rewards: Tensor  # float32 [batch, 1], summed over the row's k steps
@@ -112,6 +114,7 @@ class PrioritizedReplayBuffer(Adapter):
             )
 
     def sample(self, batch_size: int) -> PrioritizedBatch:
+        """Draw transitions by priority, with their importance weights."""
         batch = self._draw(batch_size)
         return PrioritizedBatch(
             batch.obs,

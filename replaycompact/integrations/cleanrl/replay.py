@@ -26,6 +26,8 @@ _ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "
 
 
 class ReplayBufferSamples(NamedTuple):
+    """What `ReplayBuffer.sample` gives: CleanRL's fields, then `weights` and `indices`."""
+
     observations: Any
     actions: Tensor  # [batch, action_dim]
     next_observations: Any
@@ -151,6 +153,7 @@ class ReplayBuffer(Adapter):
             self.add(*step)
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
+        """Draw transitions: uniformly, unless the buffer was given a `priority`."""
         batch = self._draw(batch_size)
         obs, next_obs = batch.obs, batch.next_obs
         if isinstance(self.observation_space, spaces.Discrete):
