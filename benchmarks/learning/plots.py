@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .statistics import arms_of, iqm, resampled, score
-from .study import CONFIRMING, LARGE, RING, Results
+from .study import LARGE, RING, Results
 
 _COLOURS = {
     "10x": "#000000",
@@ -21,7 +21,9 @@ _COLOURS = {
     "refreshed": "#009E73",
     ", 0)": "#E69F00",
     "KeepTop(0.75, 0.5)": "#8C510A",
-    "KeepTop": "#D55E00",
+    "KeepTop(half": "#D55E00",
+    "KeepTop": "#7B3294",
+    "KeepRandom(half": "#56B4E9",
     "KeepRandom": "#0072B2",
 }
 
@@ -56,12 +58,12 @@ def headline(results: Results, default: str) -> Figure:
         places = np.arange(len(results)) + shift
         ax.bar(places, value, 0.25, color=colour, label=label)
         ax.vlines(places, low, high, color="black", linewidth=1)
-    names = [textwrap.fill(trial, 11) + "*" * (trial in CONFIRMING) for trial in results]
+    names = [textwrap.fill(trial, 11) for trial in results]
     ax.set_xticks(range(len(results)), names, fontsize=8)
     ax.set_ylabel("return over the run\n(0 untrained, 1 good)", fontsize=9)
     ax.margins(x=0.01)
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
-    note = "Interquartile means with 95% intervals. * Not used to choose the default."
+    note = "Interquartile means with 95% intervals."
     figure.supxlabel(note, fontsize=8, color="#555555")
     return figure
 

@@ -1,6 +1,7 @@
 """Which buffers meet which tasks, and the results on disk.
 
-The rule for the default, fixed before any comparison was run:
+This is a cheap screen for `benchmarks.study`. Its rule for `fraction` and `recent`, fixed before
+any comparison was run:
 
 1. The candidates are the arms of `CANDIDATES`: all that compact and need nothing from the agent.
 2. A seed's score is its mean return over the run, scaled so that the task's `span` is 0 to 1.
