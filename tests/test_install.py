@@ -164,7 +164,7 @@ def run_examples(home, then=""):
 
 
 def test_every_extra_for_users_has_a_use():
-    for_a_clone = {"bench", "notebooks", "gpu-check", "dev", "dev-slow"}
+    for_a_clone = {"bench", "study", "docs", "notebooks", "gpu-check", "dev", "dev-slow"}
     assert set(PROJECT["optional-dependencies"]) - for_a_clone == set(USES)
 
 
