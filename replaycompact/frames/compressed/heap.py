@@ -149,7 +149,7 @@ class Heap:
     ) -> None:
         """Keep the records of the `used` cells, and queue `needed` bytes, with `ahead` to spare."""
         span, _, usual, _, limit = self.extent
-        room = int(self.room[QUEUED])
+        room, before = int(self.room[QUEUED]), self._count
         self.room[QUEUED].zero_()
         dead = ~self._alive(used)
         # A policy's `rows` have stacks for empty slots too, so even a dead cell may be read.
@@ -177,7 +177,9 @@ class Heap:
             self._evacuate(chosen, allocate)
 
         wanted = needed + max(ahead, int(_HEADROOM * total))
-        while self._room - span >= needed and self._room - span >= wanted + total:
+        # A slab that was added only to move records into goes again, or each collection would
+        # leave one more. Others go only if most of the pool is empty.
+        while self._room - span >= wanted + total * (self._count <= before):
             self._shrink()
         while self._count > usual and self._room - span >= needed:
             self._shrink()

@@ -142,7 +142,8 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._seed = seed
         # Not among the options, since a model that is loaded only to predict must not need it.
         self._folder = None if folder is None else str(disk.FileAllocator(folder).folder)
-        self._row_bytes = stock.held_bytes(self._probe(self._options, 0 if seed is None else seed))
+        probe = self._probe(self._options, 0 if seed is None else seed)
+        self._row_bytes = stock.held_bytes(probe, self._capacity)
         self._history = steps.History()
         # Each live batch's feedback, by the id of its keys. It refers back to this buffer, so a
         # strong reference would keep a discarded buffer's memory until the next collection.

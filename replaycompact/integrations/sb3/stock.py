@@ -40,12 +40,15 @@ def row_bytes(replay: ReplayBuffer) -> int:
     return layout.served.row_bytes
 
 
-def held_bytes(replay: ReplayBuffer) -> int:
-    """The memory that a stored row takes, with its share of any shared frames."""
+def held_bytes(replay: ReplayBuffer, capacity: int) -> int:
+    """The most memory that each of so many rows takes, with its share of any shared frames."""
     store = intake_of(replay).store
     if not isinstance(codec := store.codec, FrameCodec):
         return store.state.row_bytes
-    return store.state.row_bytes + math.ceil(codec.frames.frames_per_row * codec.pool.frame_bytes)
+    # How well frames will compress is not yet known, so only a limit lowers this.
+    share = (codec.frames.max_bytes or math.inf) / capacity
+    share = min(share, codec.frames.frames_per_row * codec.pool.frame_bytes)
+    return store.state.row_bytes + math.ceil(share)
 
 
 def zeros(lead: tuple[int, ...], space: Any) -> Any:

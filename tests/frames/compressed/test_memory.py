@@ -32,6 +32,19 @@ def test_holes_do_not_add_up_over_many_laps(policy, envs):
     assert max(pools[10:]) <= 1.1 * max(pools[2:10])
 
 
+def test_the_slab_that_moving_records_takes_is_given_back():
+    """Scattered survivors leave no slab empty, so every collection needs one to begin with."""
+    frames, policy = compressed(1, frames_per_row=5), rc.KeepRandom(0.5, 0)
+    buffer = rc.ReplayBuffer(1000, frames=frames, retention=policy, seed=0)
+    # No step overlaps another, so the live bytes are the same whenever the buffer is full.
+    obs, flat, pools = torch.arange(2000.0).view(2, 1, 1000, 1) + 1, torch.zeros(1, 1000), []
+    before, after = obs.expand(-1, -1, -1, 64)
+    for _ in range(6):
+        buffer.extend(before, flat, flat, after, flat)
+        pools.append(buffer.stats()["compressed_pool_bytes"])
+    assert max(pools) < 1.1 * 2 * 1000 * 256
+
+
 def test_a_base_is_replaced_as_the_scene_drifts_and_not_for_what_passes():
     def bases(lasting):
         rng, buffer = np.random.default_rng(0), rc.ReplayBuffer(600, frames=compressed(1))

@@ -101,3 +101,6 @@ def test_the_choice_of_device_counts_the_pool(monkeypatch):
     monkeypatch.setattr(options, "storage_for", lambda *given: asked.append(given) or "cpu")
     store = PrioritizedReplayBuffer(1000, images, BOX, frames={"stack": 4}).store
     assert asked[0][1] * asked[0][2] == pytest.approx(store.nbytes, rel=0.05)
+    frames = {"stack": 4, "compress": True, "max_bytes": 500_000}
+    assert PrioritizedReplayBuffer(1000, images, BOX, frames=frames).store.frames.compress
+    assert asked[1][1] * asked[1][2] == pytest.approx(500_000, rel=0.2)
