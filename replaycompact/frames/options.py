@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -61,9 +62,16 @@ class SharedFrames:
 
 def _paths(keys: object) -> tuple[str, ...]:
     listed = list(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
-    if not listed or not all(isinstance(key, str | int) for key in listed):
+    if not listed or not all(isinstance(key, str | int | np.integer) for key in listed):
         raise TypeError(
             f"keys is {keys!r}. Pass the names of one or more of the observation's entries, such "
             "as ['camera'], or None to share them all."
         )
-    return tuple(sorted({str(key) for key in listed}))
+    return tuple(sorted(set(map(_name, listed))))
+
+
+def _name(key: Any) -> str:
+    """`str` would give an enum's member as `Class.NAME`, where an entry is known by its value."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    return str(key if isinstance(key, bool) else int(key))
