@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -16,8 +17,10 @@ from ..base import nest
 from ..base.versions import add_note
 from ..core import transitions
 from ..core.buffer import BaseBuffer, intake_of
+from ..core.collector import write_whole
 from ..core.intake import TransitionIntake
 from ..frames.codec import FrameCodec
+from ..store.keep_all import FullError
 from ..store.layout import Layout
 from . import source as sources
 from .episodes import EpisodeSource
@@ -92,7 +95,10 @@ def load(
 
         if not intake.fixed:
             intake.define(layout, fixed=True)
-        _write(intake, _pieces(source, edges, size), new)
+        if new or not (isinstance(codec, FrameCodec) and codec.frames.max_bytes):
+            _write(intake, _pieces(source, edges, size), new)
+        else:
+            _write_or_undo(intake, _pieces(source, edges, size))
 
 
 def _open(dataset: Any, cleanup: ExitStack) -> Source:
@@ -174,6 +180,21 @@ def _checked(
         except (TypeError, ValueError) as error:
             raise type(error)(f"The dataset's {error}") from None
         yield columns, mask
+
+
+def _write_or_undo(intake: TransitionIntake, pieces: Pieces) -> None:
+    """Whether frames fit `max_bytes` shows only as they are compressed, so this is a trial."""
+    store = intake.store
+    assert store.layout is not None
+    # The episodes before a dataset are closed by marking stored rows, which a trial does not undo.
+    truncated = store.packed_rows[:, store.layout.places[transitions.TRUNCATED][0]]
+    newest = store.find(store.newest_keys())
+    before = truncated[newest]
+    try:
+        write_whole(store, intake.collector, sys.maxsize, _write, intake, pieces, False)
+    except FullError:
+        truncated[newest] = before
+        raise
 
 
 def _write(intake: TransitionIntake, pieces: Pieces, new: bool) -> None:

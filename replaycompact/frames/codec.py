@@ -6,6 +6,7 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import NoReturn, cast
 
 import torch
@@ -54,7 +55,9 @@ class FrameCodec:
         self.frames, self._n_step = frames, n_step
         self.evictions = 0  # of rows, for want of room in the pool
         self._waiting: Sequence[Tensor] = ()  # the columns of steps that await their n-step return
-        self._before_trial: Sequence[Tensor] = ()  # the pinned cells of then, `pool.latest` first
+        # The cells that were pinned when each open trial began, with `pool.latest` first. A
+        # dataset's trial contains one for each of its pieces.
+        self._trials: list[list[Tensor]] = []
         self._per_step = 2 * frames.stack  # the most cells that one step can take
         # Cells beyond the rows' own: for the last step, the next, and those in `_waiting`.
         self._spare = 2 * self._per_step + (n_step + 1) * frames.stack * (n_step > 1)
@@ -242,8 +245,7 @@ class FrameCodec:
         self._room.reset(spare if due else least)
 
     def _find_bytes(self, store: RowStore, contents: CompressedFrames) -> None:
-        pool, users = self.pool, self.users(store)
-        users = users._replace(pinned=[*users.pinned, *self._before_trial])
+        pool, users = self.pool, self._users_with_trials(store)
 
         def fitting(budget: int, places: Tensor) -> Tensor:
             first, state = first_places(pool, users, places), store.state
@@ -264,10 +266,8 @@ class FrameCodec:
             contents.make_room(used, evict, 0 if store.keeps_all else _headroom(store))
 
     def _sweep_or_refuse(self, store: RowStore, mask: Tensor | None) -> None:
-        users = self.users(store)
         self._room.reset(0)
-        pinned = [*users.pinned, *self._before_trial]
-        free_all_but(self.pool, in_use(self.pool, users._replace(pinned=pinned)))
+        free_all_but(self.pool, in_use(self.pool, self._users_with_trials(store)))
         short = self.pool.room < self._per_step
         if (short if mask is None else short & mask).any():
             raise FullError(
@@ -276,15 +276,19 @@ class FrameCodec:
                 f"{store.state.capacity:,} first, or make the buffer with more frames_per_row."
             )
 
+    def _users_with_trials(self, store: RowStore) -> Users:
+        users = self.users(store)
+        return users._replace(pinned=[*users.pinned, *chain.from_iterable(self._trials)])
+
     def begin_trial(self, store: RowStore) -> None:
-        self._before_trial = [cells.clone() for cells in self.users(store).pinned]
+        self._trials.append([cells.clone() for cells in self.users(store).pinned])
 
     def undo_trial(self) -> None:
         self.contents.latest_changed()
-        self.pool.latest.copy_(self._before_trial[0])
+        self.pool.latest.copy_(self._trials[-1][0])
 
     def end_trial(self) -> None:
-        self._before_trial = ()
+        del self._trials[-1:]
 
     def _warn_of_overlap(self, state: State, frames: int, rows: int) -> None:
         if 0 < rows < _POOR_FILL * state.slots and not self._warned_of_overlap:
@@ -333,7 +337,7 @@ class FrameCodec:
                 cells.copy_(renumbered)
             self._room.reset(0)
             self._unused.reset(0)
-            self.end_trial()
+            self._trials.clear()
             self.pool, self.contents, self.evictions, self._drawn = pool, contents, evictions, None
 
         return switch, lost

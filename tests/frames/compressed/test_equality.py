@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import replaycompact as rc
+from replaycompact.datasets import source
 from replaycompact.frames.compressed.heap import Heap
 from tests.frames.compressed.scenes import Scenes, compressed
 from tests.frames.streams import Stream, assert_among, assert_same
@@ -191,3 +192,21 @@ def test_every_back_end_moves_and_evicts_alike(fast_backend, monkeypatch):
     assert_same(ours.contents(), twin.contents())
     assert ours.stats()["frame_evictions"] == twin.stats()["frame_evictions"] > 0
     assert len(set(moves)) == 2
+
+
+@pytest.mark.parametrize(("n_step", "earlier"), [(1, 3), (3, 4), (1, 0)])
+def test_a_dataset_that_passes_max_bytes_leaves_no_trace(n_step, earlier, monkeypatch):
+    monkeypatch.setattr(source, "PIECE_BYTES", 12_000)  # so that some pieces fit
+    options = {"num_envs": 2, "n_step": n_step, "retention": rc.KeepAll(), "seed": 0}
+    ours = rc.ReplayBuffer(4000, frames=compressed(2, max_bytes=40_000), **options)
+    stream, plain = Scenes(2, (1, 300), 2, ends=0), rc.ReplayBuffer(4000, **options)
+    stream.feed(earlier, ours, plain)
+    steps = {name: array[0] for name, array in Stream(1, (1, 300), 2).steps(300).items()}
+    with pytest.raises(ValueError, match=r"max_bytes is 40,000.*KeepAll") as caught:
+        ours.add_dataset(steps)
+    assert len(ours) == len(plain) and not hasattr(caught.value, "__notes__")
+    stream.feed(3, ours, plain)
+    for buffer in (ours, plain):
+        buffer.add_dataset({name: array[:30] for name, array in steps.items()})
+    assert_same(ours.contents(), plain.contents())
+    assert_same(ours.sample(16), plain.sample(16))

@@ -124,6 +124,17 @@ def test_at_max_bytes_the_lowest_ranked_rows_go_and_most_of_it_is_used(policy):
         assert set(best) <= set(rows.key.tolist())
 
 
+@pytest.mark.parametrize(("capacity", "kept"), [(300, True), (5000, False)])
+def test_a_recent_window_that_passes_max_bytes_leaves_no_room_for_ranked_rows(capacity, kept):
+    buffer = rc.ReplayBuffer(5000, frames=compressed(1, max_bytes=300_000))
+    buffer.resize(capacity)
+    steps = Stream(1, (1024,), 1, ends=0).steps(600)
+    steps["td_error"][0, 10] = 1e6
+    buffer.extend(**steps)
+    assert buffer.stats()["frame_evictions"] > 0
+    assert buffer.get(torch.tensor([10])).valid.item() == kept
+
+
 def test_a_max_bytes_that_is_too_small_names_one_that_works():
     step = Stream(3, (1, 500)).step()
     buffer = rc.ReplayBuffer(300, num_envs=3, n_step=3, frames=compressed(max_bytes=5000))
