@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         target_update_interval=1000,
         exploration_final_eps=0.01,
         replay_buffer_class=PrioritizedReplayBuffer,
-        replay_buffer_kwargs={"frames": frames, "retention": rc.KeepTop()},
+        replay_buffer_kwargs={"frames": frames},
         seed=args.seed,
         verbose=1,
     )
