@@ -63,6 +63,7 @@ def test_at_some_lines(call, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "call"), [*[(0, call) for call in CALLS], (1, CALLS[1])])
-def test_at_every_line_or_with_torch_every_seventh(backend, call, monkeypatch):
-    check(BACKENDS[backend], call, 7 if backend else 1, monkeypatch)
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("backend", BACKENDS[:2], ids="-".join)
+def test_at_every_line(backend, call, monkeypatch):
+    check(backend, call, 1, monkeypatch)
