@@ -63,7 +63,7 @@ class FrameCodec:
         self._spare = 2 * self._per_step + (n_step + 1) * frames.stack * (n_step > 1)
         self._room = RoomEstimate(self._per_step)  # of free cells
         self._unused = RoomEstimate(self._per_step)  # of those that a sweep would leave free
-        self._warned_of_overlap = False
+        self._warned_of_overlap = self._warned_of_ring = False
         self._drawn: tuple[Tensor, Sequence[Tensor]] | None = None  # the last batch's cells
 
     @property
@@ -260,6 +260,7 @@ class FrameCodec:
                 )
             self.evictions += store.trim(partial(fitting, budget))
             self.sweep(store)
+            self._warn_of_ring(store)
 
         with store.stopwatch.running():
             used = partial(self._kernels.in_use, pool, users)
@@ -300,6 +301,21 @@ class FrameCodec:
                 "order, or raise frames_per_row.",
                 RuntimeWarning,
                 stacklevel=7,
+            )
+
+    def _warn_of_ring(self, store: RowStore) -> None:
+        state, recent = store.state, store.retention.recent
+        if self._warned_of_ring or state.ring or not recent:
+            return
+        if (rows := int(state.lengths.max())) <= recent * state.slots:
+            self._warned_of_ring = True
+            warnings.warn(
+                f"max_bytes is {self.frames.max_bytes:,}, which holds about {rows * state.envs:,} "
+                f"rows. That is within the newest {recent:.0%} of the capacity, which always stay, "
+                f"so {store.retention} now keeps only the newest rows, as a ring would. Call "
+                "resize with a capacity near the rows that fit, or pass retention=rc.KeepNewest().",
+                RuntimeWarning,
+                stacklevel=9,
             )
 
     def policy_layout(self, store: RowStore) -> Layout:

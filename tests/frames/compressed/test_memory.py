@@ -125,7 +125,9 @@ def test_at_max_bytes_the_lowest_ranked_rows_go_and_most_of_it_is_used(policy):
 
 
 @pytest.mark.parametrize(("capacity", "kept"), [(300, True), (5000, False)])
-def test_a_recent_window_that_passes_max_bytes_leaves_no_room_for_ranked_rows(capacity, kept):
+def test_a_recent_window_that_passes_max_bytes_leaves_no_room_for_ranked_rows(
+    capacity, kept, recwarn
+):
     buffer = rc.ReplayBuffer(5000, frames=compressed(1, max_bytes=300_000))
     buffer.resize(capacity)
     steps = Stream(1, (1024,), 1, ends=0).steps(600)
@@ -133,6 +135,7 @@ def test_a_recent_window_that_passes_max_bytes_leaves_no_room_for_ranked_rows(ca
     buffer.extend(**steps)
     assert buffer.stats()["frame_evictions"] > 0
     assert buffer.get(torch.tensor([10])).valid.item() == kept
+    assert sum("as a ring would" in str(each.message) for each in recwarn) == (not kept)
 
 
 def test_a_max_bytes_that_is_too_small_names_one_that_works():
