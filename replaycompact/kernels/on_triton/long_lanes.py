@@ -17,9 +17,7 @@ from .launch import Kernel, cdiv
 from .scores import block_of, list_moves, load_scores, marks, open_lane
 
 BLOCK, WARPS = 2048, 8
-LEAST_BLOCKS = 2  # to a chunk
 CHUNKS = 1024  # to a lane, at most
-_FEW = tl.constexpr(64)  # one score in so many
 _MASKS = tl.constexpr(versions.triton().masks_histograms)
 
 
@@ -27,7 +25,7 @@ def select_long(
     scores: Scores, lanes: tuple[Any, ...], keep: int, plan: Plan, workspace: Workspace
 ) -> None:
     envs, device, digits = scores.envs, scores.device, scores.span.run
-    chunk = BLOCK * max(LEAST_BLOCKS, cdiv(scores.slots, BLOCK * CHUNKS))
+    chunk = BLOCK * max(2, cdiv(scores.slots, BLOCK * CHUNKS))
     grid = envs, cdiv(scores.slots, chunk)
     bins = workspace.take("bins", envs * digits * 256, torch.int32, device).zero_()
     tallies = workspace.take("tallies", envs * grid[1] * 4, torch.int32, device)
@@ -45,22 +43,6 @@ def _no_digits(FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _next_byte(
-    lane: tl.tuple,
-    start: tl.tensor,
-    end: tl.tensor,
-    found: tl.tensor,
-    digit: tl.tensor,
-    FORM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Byte `digit`, from the top, of a block of scores, and which of them begin with `found`."""
-    slot, shift = start + tl.arange(0, BLOCK), (8 * (FORM[0] - 1 - digit)).to(found.dtype)
-    value = load_scores(lane, slot, slot < end, FORM) >> shift
-    return (value & 255).to(tl.int32), (slot < end) & (value >> 8 == found)
-
-
-@triton.jit
 def _histogram(
     lane: tl.tuple,
     start: tl.tensor,
@@ -70,13 +52,17 @@ def _histogram(
     FORM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    """Count the values of byte `digit`, from the top, among scores that begin with `found`."""
+    shift = (8 * (FORM[0] - 1 - digit)).to(found.dtype)
     bins = tl.zeros((256,), tl.int32)
     while start < end:
-        byte, counts = _next_byte(lane, start, end, found, digit, FORM, BLOCK)
+        slot = start + tl.arange(0, BLOCK)
+        value = load_scores(lane, slot, slot < end, FORM) >> shift
+        running = (slot < end) & (value >> 8 == found)
         if _MASKS:
-            bins += tl.histogram(byte, 256, mask=counts)
+            bins += tl.histogram((value & 255).to(tl.int32), 256, mask=running)
         else:  # the other scores count as 0, the one bin whose size `_pick` never needs
-            bins += tl.histogram(tl.where(counts, byte, 0), 256)
+            bins += tl.histogram(tl.where(running, value & 255, 0).to(tl.int32), 256)
         start += BLOCK
     return bins
 
@@ -137,17 +123,9 @@ def _chunk_histogram(
     env, start = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64) * chunk
     lane, length = open_lane(place, lengths, env)
     found, _ = _replay(bins, env, keep, digit, FORM)
-    end, totals = tl.minimum(start + chunk, length), bins + (env * FORM[0] + digit) * 256
-    running = tl.load(totals - 256 + (found & 255).to(tl.int32), digit > 0, other=2**31 - 1)
-    # A histogram costs as much however few scores are still in the running. An atomic does not.
-    if running < length // _FEW:
-        while start < end:
-            byte, counts = _next_byte(lane, start, end, found, digit, FORM, BLOCK)
-            tl.atomic_add(totals + byte, 1, counts, sem="relaxed")
-            start += BLOCK
-    else:
-        counted = _histogram(lane, start, end, found, digit, FORM, BLOCK)
-        tl.atomic_add(totals + tl.arange(0, 256), counted, counted > 0, sem="relaxed")
+    counted = _histogram(lane, start, tl.minimum(start + chunk, length), found, digit, FORM, BLOCK)
+    totals = bins + (env * FORM[0] + digit) * 256 + tl.arange(0, 256)
+    tl.atomic_add(totals, counted, counted > 0, sem="relaxed")
 
 
 @Kernel

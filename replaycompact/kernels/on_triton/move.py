@@ -8,19 +8,15 @@ from typing import Any
 import triton.language as tl
 
 from ..spans import Plan, Span
-from .launch import Kernel, cdiv, decode_unspecialized, divided, encode_unspecialized
-from .rows import copy_fields, stripes_for
-
-ROWS, WARPS = 32, 4  # to a program
+from .launch import Kernel, cdiv, decode_unspecialized, encode_unspecialized
+from .rows import ROWS, copy_rows, stripes_for
 
 
 def move(plan: Plan, spans: Sequence[Span], exchange: Sequence[bool]) -> None:
     widest, fields = _describe(tuple([span[:5] for span in spans]), tuple(exchange))
     tiles = cdiv(plan.envs * plan.most, ROWS)
     pairs = plan.pairs, plan.counts, plan.envs, plan.pitch, plan.most
-    _move(
-        (tiles, stripes_for(tiles, widest)), plan.pairs.device, *pairs, *fields, ROWS, warps=WARPS
-    )
+    _move((tiles, stripes_for(tiles, widest)), plan.pairs.device, *pairs, *fields, ROWS)
 
 
 @lru_cache(maxsize=64)
@@ -49,19 +45,14 @@ def _move(
     ROWS: tl.constexpr,
 ) -> None:
     # Tiles run across lanes, so lanes of a few slots fill them as well as long ones do.
-    first = tl.program_id(0).to(tl.int64) * ROWS
-    env, pair = divided(first % most + tl.arange(0, ROWS), most)
-    env += first // most
-    # Pairs beyond a lane's count are leftovers. They are fetched beside it, so that neither waits.
-    hole = tl.load(pairs + 2 * env * pitch + pair, env < envs, other=0).to(tl.int64)
-    mover = tl.load(pairs + (2 * env + 1) * pitch + pair, env < envs, other=0).to(tl.int64)
+    number = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    env, pair = number // most, number % most
     live = pair < tl.load(counts + env, env < envs, other=0)
     if tl.max(live.to(tl.int32)) > 0:
-        to: tl.tuple = ()
-        source: tl.tuple = ()
+        hole = tl.load(pairs + 2 * env * pitch + pair, live, other=0).to(tl.int64)
+        mover = tl.load(pairs + (2 * env + 1) * pitch + pair, live, other=0).to(tl.int64)
         for f in tl.static_range(len(SHAPES)):
             lane = decode_unspecialized(places[f][0]) + env * decode_unspecialized(places[f][1])
             stride = decode_unspecialized(places[f][2])
-            to += (lane + hole * stride,)
-            source += (lane + mover * stride,)
-        copy_fields(to, source, live, SHAPES, RUNS, True)
+            to, source = lane + hole * stride, lane + mover * stride
+            copy_rows(to, source, live, SHAPES[f][0], SHAPES[f][1], SHAPES[f][2], RUNS, f)

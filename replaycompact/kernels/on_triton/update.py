@@ -13,7 +13,6 @@ from .tree import enqueue, mass_of, refresh
 from .write import count
 
 _BLOCK = tl.constexpr(128)
-_WARPS = 1
 
 
 def find(state: State, keys: Tensor) -> Tensor:
@@ -25,8 +24,9 @@ def find(state: State, keys: Tensor) -> Tensor:
 
 def update(state: State, keys: Tensor, errors: Tensor) -> None:
     size = keys.shape[0]
-    args = header(state), keys, errors, size, state.ring, state.fans, 32 * _WARPS
-    launch = partial(_update, (cdiv(size, 32 * _WARPS),), state.device, *args, warps=_WARPS)
+    grid = (cdiv(size, _BLOCK.value),)
+    args = header(state), keys, errors, size, state.ring, state.fans
+    launch = partial(_update, grid, state.device, *args)
     state.journal.attempt(launch, lambda: refresh(state, updated=size))
 
 
@@ -75,9 +75,8 @@ def _update(
     size: tl.int64,
     RING: tl.constexpr,
     FANS: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> None:
-    number = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    number = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     live = number < size
     bits = tl.load(errors + number, live, other=0.0).to(tl.int32, bitcast=True) & MAGNITUDE
     key = tl.load(keys + number, live, other=-1)
