@@ -43,7 +43,8 @@ def test_every_kernel_compiles_once_and_moves_rows_in_128_bits(target):
 
     # Each column counts: those that an exchange moves, those of a copy, and a store's whole rows.
     assert copies("_move") == [2 * (state + action), state + action, state]
-    assert set(copies("_write")) == set(copies("_sample")) == {2 * state + action}
+    assert set(copies("_write")) == set(copies("_gather")) == {2 * state + action}
+    assert set(copies("_sample")) == {state}  # twice the threads, which leaves no action 16 bytes
     for kernel in usual:
         name = kernel["name"]
         if name in ("_keep", "_stack"):
