@@ -18,7 +18,6 @@ from .envs import Spaces
 from .networks import MinAtarNetwork, mlp
 from .tasks import Training
 
-WIDTH = 256
 # On the square of the actor's output before tanh. Without it, the first critics' guesses can push
 # tanh to where it has no gradient, and the actor never recovers.
 SATURATION_PENALTY = 0.01
@@ -63,7 +62,7 @@ class DQN:
         network = (
             MinAtarNetwork(rngs, spaces.channels, spaces.actions)
             if spaces.channels
-            else mlp(rngs, spaces.width, WIDTH, WIDTH, spaces.actions)
+            else mlp(rngs, spaces.width, training.units, training.units, spaces.actions)
         )
         self.critic, self._batch = Trained(network, training, device), training.batch
 
@@ -91,8 +90,8 @@ class TD3:
         self, spaces: Spaces, training: Training, seeds: Sequence[int], device: torch.device
     ) -> None:
         rngs = [np.random.default_rng(seed) for seed in seeds]
-        actor = mlp(rngs, spaces.width, WIDTH, WIDTH, spaces.actions)
-        critics = mlp(rngs * 2, spaces.width + spaces.actions, WIDTH, WIDTH, 1)
+        actor = mlp(rngs, spaces.width, training.units, training.units, spaces.actions)
+        critics = mlp(rngs * 2, spaces.width + spaces.actions, training.units, training.units, 1)
         self.actor = Trained(actor, training, device)
         self.critic, self._batch = Trained(critics, training, device), training.batch
 

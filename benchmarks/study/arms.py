@@ -23,9 +23,9 @@ class Arm:
 class KeepTopOfEachKind(rc.Retention):
     """`KeepTop(half_life=1)`, but a row is ranked only against those of its own kind.
 
-    The bias phase shows that ranking by error hoards Breakout's terminal rows, even with a
-    half-life. That makes dying look likelier than it is, and importance weights do not correct for
-    it. Here terminal, rewarded and other rows each lose about the same share at a compaction.
+    Ranking by error hoards Breakout's terminal rows, even with a half-life, as `--held` shows.
+    That makes dying look likelier than it is, and importance weights do not correct for it.
+    Here terminal, rewarded and other rows each lose about the same share at a compaction.
     """
 
     def score(self, rows: rc.Rows) -> Tensor:
@@ -63,5 +63,5 @@ def rung(name: str, rows: int) -> str:
     return f"{name}, {rows} rows"
 
 
-def tenfold(name: str) -> str:
-    return f"{name}, 10x"
+def enlarged(name: str, times: int = 10) -> str:
+    return f"{name}, {times}x"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from time import perf_counter
 from typing import Any
 
@@ -39,6 +39,10 @@ class Cohort:
     def work(self) -> float:
         """The predicted CPU seconds of its envs and buffers."""
         return len(self.runs) * self.task.steps * self.task.cost / 1e6
+
+    def by_seed(self) -> list[Cohort]:
+        seeds = dict.fromkeys(seed for _, seed in self.runs)
+        return [replace(self, runs=[run for run in self.runs if run[1] == seed]) for seed in seeds]
 
     @property
     def setup(self) -> dict[str, Any]:

@@ -13,8 +13,7 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-SIDE, KERNEL, FILTERS = 10, 3, 16
-PLACES = SIDE - KERNEL + 1
+from .lit_cells import FILTERS, KERNEL, PLACES, SIDE, convolve
 
 
 class Linear(nn.Module):
@@ -35,10 +34,10 @@ class Linear(nn.Module):
 
 
 class Screen(Linear):
-    """A 3x3 convolution of bit-packed screens. Its output is flat: row, column, filter.
+    """A 3x3 convolution of bit-packed screens, and a ReLU. Its output is flat: row, column, filter.
 
-    Three whole rows of the screen go through a banded matrix that holds the kernel once for each
-    column. That moves under half the memory that 3x3 patches would, in a shape that suits `bmm`.
+    On a GPU, three whole rows of the screen go through a banded matrix that holds the kernel once
+    for each column. That moves under half the memory that 3x3 patches would, and suits `bmm`.
     """
 
     bits: Tensor
@@ -52,14 +51,18 @@ class Screen(Linear):
         self.register_buffer("band", torch.tensor(column == place + offset, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
+        kernel = self.weight.view(len(x), KERNEL, KERNEL, self.channels, FILTERS)
+        method = self.banded if x.is_cuda else convolve
+        return method(x, kernel, self.bias.repeat(1, 1, PLACES)).view(*x.shape[:2], -1)
+
+    def banded(self, x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
         runs, row = len(x), SIDE * self.channels
         cells = ((x[..., None] & self.bits) != 0).flatten(2)[..., : SIDE * row]
         strips = cells.unfold(2, KERNEL * row, row)
         strips = strips.to(self.weight.dtype, memory_format=torch.contiguous_format).flatten(1, 2)
-        kernel = self.weight.view(runs, KERNEL, KERNEL, self.channels, FILTERS)
         banded = torch.einsum("xpk,rykcf->ryxcpf", self.band, kernel)
         banded = banded.reshape(runs, KERNEL * row, PLACES * FILTERS)
-        return torch.baddbmm(self.bias.repeat(1, 1, PLACES), strips, banded)
+        return torch.baddbmm(bias, strips, banded).relu_()
 
 
 def mlp(rngs: Sequence[Generator], *sizes: int) -> nn.Sequential:
@@ -78,4 +81,4 @@ class MinAtarNetwork(nn.Module):
         self.head = mlp(rngs, PLACES * PLACES * FILTERS, 128, actions)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.screen(x).relu_().view(*x.shape[:2], -1))
+        return self.head(self.screen(x))

@@ -9,35 +9,31 @@ from pathlib import Path
 import replaycompact as rc
 
 from . import results, rule
-from .arms import CANDIDATES, OLD_DEFAULT, RINGS, Arm, ring, rung, tenfold
+from .arms import CANDIDATES, OLD_DEFAULT, RINGS, Arm, enlarged, ring, rung
 from .cohort import Cohort
 from .tasks import TASKS, Task
 
 # The first seed of each phase, and how many it has unless told otherwise.
-SEEDS = {
-    "bias": (900, 1),
-    "sizing": (0, 4),
-    "choosing": (1000, 7),
-    "confirming": (2000, 6),
-    "own": (0, 5),
-}
+SEEDS = {"sizing": (0, 4), "choosing": (1000, 5), "confirming": (2000, 5), "own": (0, 5)}
+SEEDS_WITH_ONE_SIZE = 2  # in sizing, which then only has to pick the large ring
 MAX_SEEDS = 100
-STUDY = "bias", "sizing", "choosing", "confirming"
-
-BIAS_ARMS = OLD_DEFAULT, "KeepTop(half_life=1)", "KeepRandom(half_life=1)"
-BIAS_ROWS = {"Breakout": 5120}
-CHOOSING = "Breakout", "Freeway", "HalfCheetah", "InvertedDoublePendulum"
+STUDY = "sizing", "choosing", "confirming"
+CHOOSING = "Breakout", "HalfCheetah", "InvertedDoublePendulum"
 
 
 class NotReady(Exception):
     """An earlier phase has not finished."""
 
 
+def _usual_seeds(phase: str, task: Task) -> int:
+    return SEEDS_WITH_ONE_SIZE if phase == "sizing" and len(task.ladder) == 1 else SEEDS[phase][1]
+
+
 def _cohort(
     phase: str, name: str, task: Task, arms: Mapping[str, Arm], seeds: int | None
 ) -> Cohort:
-    first, usual = SEEDS[phase]
-    chosen = range(first, first + (seeds or usual))
+    first = SEEDS[phase][0]
+    chosen = range(first, first + (seeds or _usual_seeds(phase, task)))
     return Cohort(name, task, arms, [(arm, seed) for arm in arms for seed in chosen])
 
 
@@ -51,10 +47,11 @@ def _ladder(task: Task) -> dict[str, Arm]:
     return {rung(name, rows): ring(name, rows) for rows in rungs for name in RINGS}
 
 
-def _compared(size: rule.Size, candidates: Sequence[str]) -> dict[str, Arm]:
+def _compared(phase: str, size: rule.Size, candidates: Sequence[str]) -> dict[str, Arm]:
+    larger = (2, 10) if phase == "confirming" and size.matters else (10,)
     return {
         **{name: ring(name, size.rows) for name in RINGS},
-        tenfold(size.ring): ring(size.ring, 10 * size.rows),
+        **{enlarged(size.ring, times): ring(size.ring, times * size.rows) for times in larger},
         **{name: Arm(CANDIDATES[name], size.rows) for name in candidates},
     }
 
@@ -63,43 +60,37 @@ def plan(
     phase: str, folder: Path, seeds: int | None = None, tasks: Mapping[str, Task] = TASKS
 ) -> list[Cohort]:
     """All of a phase's runs, given the results of the earlier ones."""
-    if phase == "bias":
-        return [
-            _cohort(
-                phase,
-                name,
-                replace(tasks[name], steps=20 * rows),
-                {arm: Arm(CANDIDATES[arm], rows) for arm in BIAS_ARMS},
-                seeds,
-            )
-            for name, rows in BIAS_ROWS.items()
-            if name in tasks
-        ]
     if phase == "sizing":
         return [_cohort(phase, name, task, _ladder(task), seeds) for name, task in tasks.items()]
-    names, candidates = [name for name in tasks if name in CHOOSING], list(CANDIDATES)
+    chosen = {name: task for name, task in tasks.items() if name in CHOOSING}
+    candidates = list(CANDIDATES)
     if phase == "confirming":
-        choosing = results.load(folder, "choosing")
-        _require("choosing", names, choosing)
-        names, candidates = list(tasks), [OLD_DEFAULT, rule.to_confirm(choosing)]
+        _require("choosing", folder, chosen, seeds)
+        chosen = dict(tasks)
+        candidates = [OLD_DEFAULT, rule.to_confirm(results.load(folder, "choosing"))]
+    _require("sizing", folder, chosen, seeds)
     sized = sizes(folder, tasks)
-    _require("sizing", names, sized)
     return [
-        _cohort(phase, name, tasks[name], _compared(sized[name], candidates), seeds)
-        for name in names
+        _cohort(phase, name, task, _compared(phase, sized[name], candidates), seeds)
+        for name, task in chosen.items()
     ]
 
 
-def _require(phase: str, names: Sequence[str], done: Mapping[str, object]) -> None:
-    if absent := [name for name in names if name not in done]:
-        raise NotReady(f"There is no {phase} of {', '.join(absent)} yet. Run --phase {phase}.")
+def _require(phase: str, folder: Path, tasks: Mapping[str, Task], seeds: int | None) -> None:
+    done = {name: trial.seeds for name, trial in results.load(folder, phase).items()}
+    if short := [
+        name
+        for name, task in tasks.items()
+        if done.get(name, 0) < min(_usual_seeds(phase, task), seeds or MAX_SEEDS)
+    ]:
+        raise NotReady(f"The {phase} of {', '.join(short)} is not done. Run --phase {phase}.")
 
 
 def own(task: Task, rows: int, policies: Mapping[str, rc.Retention], seeds: int | None) -> Cohort:
     """Without sizing to say which is better, both rings run at 10x."""
     arms = {
         **{name: ring(name, rows) for name in RINGS},
-        **{tenfold(name): ring(name, 10 * rows) for name in RINGS},
+        **{enlarged(name): ring(name, 10 * rows) for name in RINGS},
         **{name: Arm(policy, rows) for name, policy in policies.items()},
     }
     return _cohort("own", f"{task.env}, {rows} rows, {task.steps} steps", task, arms, seeds)

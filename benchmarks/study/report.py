@@ -38,7 +38,7 @@ def returns(trials: Trials) -> str:
     rows = [[arm, *(cell(trial, arm) for trial in trials.values())] for arm in _arms(trials)]
     rows += [
         ["*random actions*", *(f"{trial.random_return:.2f}" for trial in trials.values())],
-        ["*seeds*", *(str(min(map(len, trial.runs.values()))) for trial in trials.values())],
+        ["*seeds*", *(str(trial.seeds) for trial in trials.values())],
         ["*learned*", *("yes" if rule.learned(trial) else "no" for trial in trials.values())],
     ]
     return _table("Returns, averaged over the run", ["", *trials], rows)
@@ -54,7 +54,7 @@ def leads(trials: Trials, over: str, matters: Collection[str]) -> str:
         columns |= {name: group for name, group in means.items() if group}
     everywhere = [arm for arm in _arms(trials) if all(arm in t.runs for t in trials.values())]
     rows = []
-    for arm in [*(arm for arm in everywhere if not arm.endswith("10x")), rule.LARGE]:
+    for arm in [*(arm for arm in everywhere if not arm.endswith(("2x", "10x"))), rule.LARGE]:
         if arm != over:
             rows.append(
                 [arm, *(_difference(rule.lead(each, arm, over)) for each in columns.values())]
@@ -114,7 +114,7 @@ def summary(folder: Path, phase: str, tasks: Mapping[str, Task], *, held: bool =
     if not (trials := results.load(folder, phase)):
         return f"## {phase}\n\nNothing has run."
     parts = [f"## {phase}", returns(trials)]
-    if held or phase in ("bias", "own"):
+    if held or phase == "own":
         parts.append(holdings(trials))
     if phase == "sizing":
         parts.append(_sizes(trials, tasks))
@@ -122,7 +122,7 @@ def summary(folder: Path, phase: str, tasks: Mapping[str, Task], *, held: bool =
         for name, trial in trials.items():
             gains = rule.lead([trial], rule.LARGE, BETTER).sign > 0
             parts.append(leads({name: trial}, BETTER, [name] * gains))
-    elif phase != "bias":
+    else:
         matters = [name for name, size in phases.sizes(folder, tasks).items() if size.matters]
         parts += [leads(trials, over, matters) for over in (PRIORITIZED, BETTER)]
         parts.append(_verdict(phase, folder, trials, matters))

@@ -25,6 +25,10 @@ class Trial:
     arms: dict[str, str]
     runs: dict[str, list[Record]]
 
+    @property
+    def seeds(self) -> int:
+        return min(map(len, self.runs.values()))
+
     def rows(self, arm: str) -> int:
         return int(self.arms[arm].split()[0])
 

@@ -10,7 +10,8 @@ number of comparisons.
    trial's rings, of any size, has 1. A trial in which that ring is not clearly above random actions
    was not learned: it is reported, and counts for nothing below.
 2. Sizing runs only rings, on seeds of its own. *Memory matters* at a size if ten times the rows
-   clearly raise the mean of the uniform and the prioritized ring, and raise the better of the two.
+   clearly raise the mean of the uniform and the prioritized ring, over at least four seeds, and
+   raise the better of the two.
    A task gets the largest size on its ladder at which memory matters, or else the largest there.
    Its *large ring* is the ring that was better at that size, with ten times the rows.
 3. In choosing and confirming, the *better ring* of a trial is whichever of the two scores higher in
@@ -26,6 +27,9 @@ number of comparisons.
    without it, on new seeds of all the tasks, half of which had no part in choosing. It does not
    change the choice. The *target* is met if there the arm is nowhere clearly worse than the better
    ring, memory matters in at least three trials, and it closes at least half of the gap.
+8. Where memory matters, confirming also runs the large ring's kind with twice the rows. The arm is
+   *worth* a ring of two or ten times its rows if, over those trials, it is clearly above the better
+   ring of its size, and its mean score is at least that larger ring's.
 """
 
 from __future__ import annotations
@@ -36,10 +40,12 @@ from typing import NamedTuple
 from numpy.typing import NDArray
 
 from ..learning.statistics import Estimate, iqm, weighted_sum
-from .arms import CANDIDATES, PRIORITIZED, RINGS, rung, tenfold
+from .arms import CANDIDATES, PRIORITIZED, RINGS, enlarged, rung
 from .results import Trial
 
-BETTER, LARGE = "the better ring", "the large ring"
+BETTER, DOUBLE, LARGE = "the better ring", "the double ring", "the large ring"
+TIMES = {DOUBLE: 2, LARGE: 10}
+LEAST_SEEDS = 4
 
 Trials = Mapping[str, Trial]
 
@@ -72,11 +78,12 @@ def counted(trials: Trials) -> dict[str, Trial]:
 
 
 def scores(trial: Trial, arm: str) -> NDArray:
-    """Each seed's. `arm` may also be `BETTER` or `LARGE`."""
+    """Each seed's. `arm` may also be `BETTER`, `DOUBLE` or `LARGE`."""
     if arm == BETTER:
         arm = _best(trial, RINGS)
-    elif arm == LARGE:
-        arm = _best(trial, [tenfold(ring) for ring in RINGS if tenfold(ring) in trial.runs])
+    elif arm in TIMES:
+        larger = [enlarged(ring, TIMES[arm]) for ring in RINGS]
+        arm = _best(trial, [ring for ring in larger if ring in trial.runs])
     return (trial.returns(arm) - trial.random_return) / (abs(iqm(_above_random(trial))) or 1)
 
 
@@ -105,7 +112,8 @@ def size_at(trial: Trial, rows: int) -> Size:
     gain = combined([trial], weights | {rung(ring, rows): -0.5 for ring in RINGS})
     better = max(RINGS, key=lambda ring: float(iqm(trial.returns(rung(ring, rows)))))
     own_gain = lead([trial], rung(better, rows * 10), rung(better, rows)).value
-    return Size(rows, better, gain, learned(trial) and gain.sign > 0 and own_gain > 0)
+    judged = trial.seeds >= LEAST_SEEDS and learned(trial)
+    return Size(rows, better, gain, judged and gain.sign > 0 and own_gain > 0)
 
 
 def size(trial: Trial, ladder: Sequence[int]) -> Size:
@@ -150,3 +158,10 @@ def to_confirm(trials: Trials) -> str:
 def meets_target(trials: Trials, matters: Collection[str], arm: str) -> bool:
     gapped = [trial for name, trial in counted(trials).items() if name in matters]
     return not losses(trials, arm) and len(gapped) >= 3 and (gap_closed(gapped, arm) or 0) >= 0.5
+
+
+def worth(trials: Collection[Trial], arm: str) -> int:
+    """How many times its own rows the largest ring has that the arm matches on these trials."""
+    if lead(trials, arm, BETTER).sign <= 0:
+        return 1
+    return max([1, *(times for ring, times in TIMES.items() if lead(trials, arm, ring).value >= 0)])

@@ -23,7 +23,7 @@ from .processes import cores, prepare_learner
 
 RUNS_A_WORKER = 2
 # Guesses at the seconds of `Cohort.work` done in a second by each core, until there are records.
-FIRST_PACE = {"cuda": 0.55, "cpu": 0.06}
+FIRST_PACE = {"cuda": 0.55, "cpu": 0.2}
 
 
 def pace(folder: Path, device: str) -> float:
@@ -66,6 +66,8 @@ class Schedule:
 
     def run(self, phase: str, cohorts: Sequence[Cohort]) -> bool:
         """Whether all were trained and saved. One that fails does not stop the others."""
+        if self._device == "cpu":  # Large cohorts are no faster there, and would be saved later.
+            cohorts = [part for each in cohorts for part in each.by_seed()]
         # Turns follow one another, so a cohort with many would be left running alone at the end.
         waiting = [each for each in cohorts if each.runs]
         waiting.sort(key=lambda each: (each.task.turns, each.work), reverse=True)

@@ -14,6 +14,7 @@ class Training:
     Args:
         updates: Gradient steps in a turn, each on `batch` rows of the draw.
         target_share: How far the target networks move after each turn.
+        units: In each of two hidden layers. MinAtar has its own published network.
         warmup: Turns of random actions before the first draw.
     """
 
@@ -21,6 +22,7 @@ class Training:
     updates: int
     target_share: float
     batch: int = 128
+    units: int = 128
     learning_rate: float = 1e-3
     gamma: float = 0.99
     warmup: int = 64
@@ -31,7 +33,7 @@ class Training:
 
 
 DISCRETE = Training(envs=32, updates=2, target_share=0.04)
-CONTINUOUS = Training(envs=16, updates=8, target_share=0.04)
+CONTINUOUS = Training(envs=16, updates=4, target_share=0.04)
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,12 @@ class Task:
 
 # More memory is known not to help in the first two, which are here to catch harm at that size.
 TASKS = {
-    "Breakout": Task(MINATAR + "breakout", DISCRETE, 400_000, (5120,), 14),
-    "Space Invaders": Task(MINATAR + "space_invaders", DISCRETE, 256_000, (5120,), 58),
-    "Freeway": Task(MINATAR + "freeway", DISCRETE, 400_000, (512, 5120), 22),
-    "HalfCheetah": Task("HalfCheetah-v5", CONTINUOUS, 64_000, (256, 2560), 103),
+    "Breakout": Task(MINATAR + "breakout", DISCRETE, 256_000, (5120,), 14),
+    "Space Invaders": Task(MINATAR + "space_invaders", DISCRETE, 192_000, (5120,), 58),
+    "HalfCheetah": Task("HalfCheetah-v5", CONTINUOUS, 51_200, (256, 2560), 103),
     "InvertedDoublePendulum": Task(
-        "InvertedDoublePendulum-v5", CONTINUOUS, 64_000, (256, 2560), 133
+        "InvertedDoublePendulum-v5", CONTINUOUS, 51_200, (256, 2560), 133
     ),
-    "Reacher": Task("Reacher-v5", CONTINUOUS, 52_000, (256, 2560), 100),
-    "Pusher": Task("Pusher-v5", CONTINUOUS, 52_000, (256, 2560), 137),
-    "Hopper": Task("Hopper-v5", CONTINUOUS, 52_000, (256, 2560), 215),
+    "Reacher": Task("Reacher-v5", CONTINUOUS, 51_200, (256, 2560), 100),
+    "Hopper": Task("Hopper-v5", CONTINUOUS, 51_200, (256, 2560), 215),
 }

@@ -21,9 +21,9 @@ from benchmarks.study.arms import (
     UNIFORM,
     Arm,
     KeepTopOfEachKind,
+    enlarged,
     ring,
     rung,
-    tenfold,
 )
 from benchmarks.study.cohort import Cohort, train
 from benchmarks.study.exchange import Exchange
@@ -147,7 +147,7 @@ def trial(means):
 
 
 def rings(uniform=40, prioritized=50, large=110):
-    return {UNIFORM: uniform, PRIORITIZED: prioritized, tenfold(PRIORITIZED): large}
+    return {UNIFORM: uniform, PRIORITIZED: prioritized, enlarged(PRIORITIZED): large}
 
 
 def ladder(means):
@@ -209,12 +209,28 @@ def test_the_target_needs_three_gaps_half_closed_and_no_loss_to_either_ring():
     assert not rule.meets_target(trials | {"d": loss}, list("abc"), FADING)
 
 
+@pytest.mark.parametrize(("mean", "times"), [(50, 1), (65, 1), (75, 2), (115, 10)])
+def test_an_arm_is_worth_the_largest_ring_that_it_matches(mean, times):
+    assert (
+        rule.worth([trial(rings() | {enlarged(PRIORITIZED, 2): 70, FADING: mean})], FADING) == times
+    )
+
+
 # Phases and the command line
+
+
+def test_no_choice_is_made_from_a_part_of_the_seeds(tmp_path):
+    for cohort in phases.plan("sizing", tmp_path):
+        saved = record(cohort.trial, dict.fromkeys(cohort.arms, 20))
+        first = [run for run in saved["runs"] if run["seed"] < 2]
+        results.save(tmp_path, "sizing", saved | {"runs": first})
+    with pytest.raises(phases.NotReady, match="sizing of HalfCheetah, Inv"):
+        phases.plan("choosing", tmp_path)
 
 
 def test_each_phase_follows_from_the_one_before(tmp_path, monkeypatch):
     monkeypatch.setattr(statistics, "resampled", partial(statistics.resampled, count=100))
-    with pytest.raises(phases.NotReady, match="no sizing of Breakout"):
+    with pytest.raises(phases.NotReady, match="sizing of Breakout"):
         phases.plan("choosing", tmp_path)
     seeds = []
     for phase in "sizing", "choosing", "confirming":
@@ -224,15 +240,13 @@ def test_each_phase_follows_from_the_one_before(tmp_path, monkeypatch):
             means = {name: 20 + arm.rows**0.5 for name, arm in cohort.arms.items()}
             means |= {FADING: 400} if FADING in means else {}
             results.save(tmp_path, phase, record(cohort.trial, means))
-        assert all(
-            arm in report.summary(tmp_path, phase, TASKS)
-            for arm in cohorts[0].arms
-            if "10x" not in arm
-        )
+        summary = report.summary(tmp_path, phase, TASKS)
+        assert all(arm in summary for arm in cohorts[0].arms)
     assert len(set.union(*seeds)) == sum(map(len, seeds)) and min(map(len, seeds[1:])) >= 5
     assert [cohort.trial for cohort in cohorts] == list(TASKS)
     for cohort in cohorts:
-        assert list(cohort.arms) == [UNIFORM, PRIORITIZED, tenfold(UNIFORM), OLD_DEFAULT, FADING]
+        larger = enlarged(UNIFORM, 2), enlarged(UNIFORM)
+        assert list(cohort.arms) == [UNIFORM, PRIORITIZED, *larger, OLD_DEFAULT, FADING]
         assert cohort.arms[FADING] == Arm(CANDIDATES[FADING], cohort.task.ladder[-1])
         assert cohort.task.steps >= 20 * cohort.arms[FADING].rows
     assert f"{FADING} meets the target" in report.summary(tmp_path, "confirming", TASKS)

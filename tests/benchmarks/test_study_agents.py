@@ -65,8 +65,8 @@ def slices(stack, run, part=lambda weight: weight):
 
 
 def mlp(inputs, outputs):
-    hidden = nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()
-    return nn.Sequential(*hidden, nn.Linear(256, outputs))
+    hidden = nn.Linear(inputs, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(128, outputs))
 
 
 class Plain:
@@ -113,6 +113,13 @@ def test_dqn_takes_the_steps_of_a_plain_one(spaces):
             q.descend((b["weight"] * smooth_l1_loss(value, target, reduction="none")).mean())
         q.move_target_and_compare()
     assert_close(agent.act(rows["obs"])[1], q.online(own["obs"]).argmax(1))
+
+
+def test_the_gpus_convolution_is_the_cpus():
+    screen = agent_for(SCREEN, [4, 5]).critic.online.screen
+    obs, kernel = drawn(SCREEN, 2, 0)["obs"], screen.weight.view(2, 3, 3, 7, 16)
+    banded = screen.banded(obs, kernel, screen.bias.repeat(1, 1, 8))
+    assert_close(banded.view(2, 16, -1), screen(obs))
 
 
 def test_td3_takes_the_steps_of_a_plain_one():
