@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 from .harness import Report
-from .harness.machine import describe
+from .harness.machine import describe, in_words
 
 _HERE = Path(__file__).parent
+_LEGEND = "Times are medians, with the quartiles in brackets."
 
 
 def comparisons() -> list[str]:
@@ -50,12 +51,22 @@ def summarize(reports: Sequence[Report]) -> None:
     print(f"\n{len(figures)} figure{'s' * (len(figures) > 1)}, {met}.", *missed, sep="\n")
 
 
+def show(names: Sequence[str], results: Path) -> None:
+    print(_LEGEND)
+    for name in names:
+        paths = sorted(results.glob(f"*/{name}.json"))
+        for path in paths:
+            Report.show(path)
+        if not paths:
+            print(f"\n{name} has no saved JSON.")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     known = comparisons()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--small", action="store_true", help="a quick check, with no targets")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", help="the GPU by default, if there is one")
     parser.add_argument(
         "--save",
         nargs="?",
@@ -64,21 +75,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar="FOLDER",
         help="write FOLDER/<device>/<name>.json; FOLDER is benchmarks/results by default",
     )
+    parser.add_argument(
+        "--show", action="store_true", help="print what is in benchmarks/results, and run nothing"
+    )
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in known]:
         parser.error(f"there is no comparison {unknown[0]!r}. Choose from {', '.join(known)}.")
     results = (_HERE / "results").resolve()
+    if options.show:
+        if options.small or options.save or options.device:
+            parser.error("--show prints saved results. Leave out --small, --save and --device.")
+        return show(options.names or known, results)
     if options.small and options.save and options.save.resolve().is_relative_to(results):
         parser.error("--small may not add to or overwrite the results. Give --save another folder.")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    options.device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if options.device not in (devices := ["cpu", *(["cuda"] if gpus else []), *gpus]):
         parser.error(f"--device is {options.device!r}. This machine has {', '.join(devices)}.")
 
     device = torch.device(options.device)
-    machine = describe(device)
-    print(f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads")
-    print(", ".join(f"{package} {version}" for package, version in machine["versions"].items()))
-    print("Times are medians, with the quartiles in brackets.")
+    print(in_words(describe(device)), _LEGEND, sep="\n")
     reports = []
     for name in options.names or known:
         reports.append(report := measure(name, device, options.small))

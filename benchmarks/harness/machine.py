@@ -31,6 +31,12 @@ def describe(device: torch.device) -> dict[str, Any]:
     }
 
 
+def in_words(machine: dict[str, Any]) -> str:
+    """What `describe` gave, as a line for the hardware and one for the versions."""
+    versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
+    return f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads\n{versions}"
+
+
 def _cpu_name() -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):

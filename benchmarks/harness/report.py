@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from .machine import describe
+from .machine import describe, in_words
 from .timer import Contender, Timing, race
 
 _SMALL = "small run, not a result"
@@ -84,8 +84,7 @@ class Report:
 
     def timing(self, case: str, name: str, timing: Timing) -> None:
         self.timings.setdefault(case, {})[name] = timing
-        low, high = map(_duration, timing.quartiles)
-        self._print(case, name, f"{_duration(timing.median)}  [{low}, {high}]")
+        self._print(case, name, _spread(timing.median, *timing.quartiles))
 
     def figure(
         self, case: str, name: str, value: float, unit: str = "x", target: Target | None = None
@@ -135,6 +134,21 @@ class Report:
         path.write_text(json.dumps(record, indent=1) + "\n")
         return path
 
+    @classmethod
+    def show(cls, path: Path) -> None:
+        """Print a file that `save` wrote, with the machine that it came from."""
+        record = json.loads(path.read_text())
+        report = cls(path.stem, small="warning" in record)
+        print(f"\n{report.name}, on {in_words(record['machine'])}")
+        for what, why in record["skipped"].items():
+            report.skip(what, why)
+        for case, results in record["cases"].items():
+            for name, timing in results.get("seconds", {}).items():
+                report._print(case, name, _spread(timing["median"], *timing["quartiles"]))
+            for name, figure in results.get("figures", {}).items():
+                target = figure["target"] and Target(**figure["target"])
+                report.figure(case, name, figure["value"], figure["unit"], target)
+
     def _print(self, case: str, name: str, text: str) -> None:
         if case != self._case:
             self._case = case
@@ -150,6 +164,10 @@ def _rounded(value: float) -> float:
 def _amount(value: float, unit: str) -> str:
     number = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return number + (unit if unit in ("x", "%") else f" {unit}")
+
+
+def _spread(median: float, low: float, high: float) -> str:
+    return f"{_duration(median)}  [{_duration(low)}, {_duration(high)}]"
 
 
 def _duration(seconds: float) -> str:

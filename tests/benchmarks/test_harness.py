@@ -79,6 +79,24 @@ def test_targets_are_judged_printed_and_saved(tmp_path, capsys):
     assert list(saved["skipped"]) == ["no_such_peer"]
 
 
+def test_saved_results_are_shown_as_they_were_printed(tmp_path, monkeypatch, capsys):
+    report = Report("example")
+    report.skip("a peer", "it is not installed")
+    report.timing("case", "ours", Timing((0.001, 0.002, 0.003)))
+    report.figure("case", "gain", 7.9, "x", at_least(8))
+    report.figure("another case", "peak", 12, "bytes")
+    report.save(tmp_path / "results")
+    printed = capsys.readouterr().out
+    for name in ("example", "unsaved"):
+        (tmp_path / f"{name}.py").write_text("raise AssertionError('--show must run nothing')")
+    monkeypatch.setattr(runner, "_HERE", tmp_path)
+
+    runner.main(["--show"])
+
+    shown = capsys.readouterr().out
+    assert printed in shown and "threads" in shown and "unsaved has no saved JSON" in shown
+
+
 def test_a_small_run_marks_what_it_prints_and_saves(tmp_path, capsys):
     report = Report("example", small=True)
     report.timing("case", "ours", Timing((0.001,)))
@@ -107,6 +125,7 @@ def test_a_new_file_is_found_and_one_that_lacks_its_peer_is_skipped(tmp_path, mo
     [
         (["compactoin"], "Choose from"),
         (["--small", "--save"], "overwrite"),
+        (["--show", "--save"], "Leave out"),
         (["nstep", "--small", "--save", f"{runner._HERE}/harness/../results/cpu"], "overwrite"),
         (["--device", "cuda:99"], "This machine has cpu"),
     ],
