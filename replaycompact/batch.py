@@ -21,23 +21,23 @@ class Batch:
     The learning target is always `reward + discount * value(next_obs)`.
     """
 
-    obs: Any
-    action: Any
-    reward: Tensor  # float32 [batch], summed over the row's k steps
-    next_obs: Any
+    obs: Any  # nested as it was added
+    action: Any  # nested as it was added
+    reward: Tensor  # float32 [batch], summed over k steps, where k is at most `n_step`
+    next_obs: Any  # the observation after those k steps
     terminated: Tensor  # bool [batch]
     truncated: Tensor  # bool [batch]
     discount: Tensor  # float32 [batch]: gamma^k, and 0 after termination
     weight: Tensor  # float32 [batch], the importance weight
     key: Tensor  # int64 [batch], for `update_priorities`
-    extras: Any = field(default_factory=dict)
+    extras: Any = field(default_factory=dict)  # from the first of the k steps
 
     def __len__(self) -> int:
         return self.key.shape[0]
 
     @property
     def valid(self) -> Tensor:
-        """Where there is a row. `get` and `Slices` give zeros elsewhere."""
+        """Where there is a transition: `key >= 0`. `get` and `Slices` give zeros elsewhere."""
         return self.key >= 0
 
     __iter__ = None  # or `obs, action, *_ = batch` would quietly unpack its rows

@@ -31,25 +31,37 @@ from .store.protocols import Allocator
 
 
 class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
-    """A prioritized replay buffer that, when full, keeps its best rows by compacting in place.
+    """A prioritized replay buffer that, when full, keeps its best transitions in place.
 
-    The first `add` fixes the fields' structure, shapes and dtypes.
+    The first `add` fixes the fields' structure, shapes and dtypes. Several threads may call it.
+
+    The settings can be read back as attributes, except `storage_dtypes`, `folder` and `seed`. Only
+    `sample_device` and `beta` can be assigned. Assigning another raises, and names the call to use.
 
     Args:
-        capacity: Rows in all, rounded down to a multiple of `num_envs`.
-        num_envs: Envs, each with a lane of its own.
-        device: Where the rows are kept: the CPU or a CUDA device.
+        capacity: Transitions in all, under 2^31, and rounded down to a multiple of `num_envs`. If
+            they cannot fit in free memory, the buffer raises as soon as it knows their size. A
+            container's limit (cgroup v1 or v2) counts, with its page cache taken as free.
+        num_envs: The envs that each `add` takes a step from. Each has an equal share of `capacity`.
+        device: Where transitions are kept: the CPU or a CUDA (or ROCm) device. Apple's MPS has no
+            float64, so it can only be the `sample_device`.
         sample_device: Where batches are served, if elsewhere.
-        priority: How a TD error becomes a sampling mass. `Proportional()` by default.
-        retention: What stays when a lane fills. `KeepTop(half_life=1)` by default.
-        n_step: Steps whose rewards are summed into each row.
+        priority: How a TD error becomes a chance to be drawn. `Proportional()` by default.
+        retention: What stays when the buffer is full. `KeepTop(half_life=1)` by default.
+        n_step: Steps whose rewards are summed into each transition. The steps that wait for later
+            ones hold room, so a compaction can come `2 * (n_step - 1)` steps early. Let a
+            compaction free at least `n_step` transitions of each env. Otherwise every `add` reads
+            the envs' lengths, which waits on a GPU, and episode ends force compactions.
         gamma: The discount for one step.
-        storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`. `"obs"`
-            covers `next_obs` too, and `"obs.camera"` names one entry.
+        storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`. They are
+            served in the dtype that they came in. `"obs"` covers `next_obs` too, and
+            `"obs.camera"` names one entry.
         frames: Store each frame of stacked observations once, as `SharedFrames(stack=4)`.
-        folder: Keep the rows in scratch files there, for a CPU buffer larger than memory.
-        seed: For draws and `KeepRandom`. By default it comes from torch's global generator.
-        backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
+        folder: Keep transitions in scratch files there, for a CPU buffer larger than memory.
+        seed: For draws and `KeepRandom`. By default it comes from torch's global generator. A seed
+            gives the same draws on every back end, up to the rounding of float64 sums.
+        backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses. Where Triton
+            cannot run, `"triton"` raises and the default falls back to `"torch"`.
     """
 
     batch_type, _section, _unfixed_fields = Batch, "buffer", ("extras",)
@@ -142,13 +154,29 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         mask: Any = None,
         extras: Any = None,
     ) -> None:
-        """Store one step of every env, from `[envs, ...]` tensors or arrays, which are copied.
+        """Store one step of every env, from `[envs, ...]` values, which are copied and detached.
+
+        Values may be torch, NumPy, DLPack or lists, on any device. Rewards, flags, errors and masks
+        may be `[envs]` or `[envs, 1]`, and rewards are stored as float32.
+
+        Values are cast to the dtypes of the first write. Floats for an integer field, integers that
+        do not fit and floats that overflow are refused. Values that are already on a GPU are not
+        read, so there any non-zero flag is true, narrowing an integer is refused, and floats may
+        overflow. Sparse, quantized and nested tensors, wrappers such as DTensor, and NumPy masked
+        arrays with hidden entries are refused.
 
         Args:
+            obs: An array, or nested dicts, tuples, namedtuples and TensorDicts of them. A list is
+                an array. A loaded buffer serves your namedtuple's class if the program has it, and
+                otherwise one like it.
+            action: An array, or nested like `obs`.
             next_obs: At an episode's end, its last observation, not the next episode's first.
-            td_error: The rows' first errors. Without them they take the largest measured one.
+            terminated: The episode reached a final state, so `discount` is 0, even if `truncated`.
+            truncated: The episode was cut short, as by a time limit.
+            td_error: The transitions' first errors. One that has none is *unmeasured*: it takes the
+                largest measured error in the buffer, or 1, and never counts towards that maximum.
             mask: False where an env made no transition.
-            extras: A dict of anything else to keep with each row.
+            extras: A dict of anything else to keep with each transition.
         """
         values = obs, action, extras, next_obs, terminated, truncated, reward
         if is_dynamo_compiling():
@@ -197,22 +225,31 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             self._intake.end_episodes(mask)
 
     def update_priorities(self, keys: Any, td_error: Any) -> None:
-        """Record new TD errors, `[batch]` or `[batch, 1]`, for the rows of `batch.key`.
+        """Record new TD errors, `[batch]` or `[batch, 1]`, for the transitions of `batch.key`.
 
         Keys of shape `[batch, length]` take errors of that shape, or `[batch]`. Signs are ignored,
-        a repeated key takes its largest error, and -1 is skipped. An update to a row that is gone,
-        or with NaN or inf, is dropped and counted in `stats()`.
+        a repeated key takes its largest error, and -1 is skipped. An update to a transition that
+        is gone is dropped, and counted in `stats()`.
+
+        A NaN or inf is counted too, and warns once (on a GPU, at the next `len` or `stats`). Its
+        transition is drawn as often as before, but its error reads as 0. Unless a finite error
+        comes first, any compacting policy evicts it first once it is not among the recent ones.
         """
         if is_dynamo_compiling():
             return compiled.update(self._handle, keys, td_error)
         self._store.update(keys, td_error)
 
     def update(self, keys: Any, **fields: Any) -> None:
-        """Rewrite fields of stored rows, as `update(keys, reward=r, extras={"latent": z})`.
+        """Rewrite stored fields, as `update(keys, reward=r, extras={"latent": z})`.
 
         Each is given as a batch has it, with the shape of `keys` in front, and a nested one may
-        have just some of its entries. Changing `terminated` changes `discount`. A repeated key
-        takes one of its values whole, -1 is skipped, and `stats()` counts rows that are gone.
+        have just some of its entries. Arrays with shared frames are refused. A transition keeps its
+        key, priority and age. A repeated key takes one of its values whole, for all fields. -1 is
+        skipped, and `stats()` counts updates to transitions that are gone.
+
+        Changing `terminated` changes `discount`, unless you pass that too. With `n_step > 1` you
+        must, since a terminated transition does not record how many steps it sums. There `reward`
+        is the sum.
         """
         if is_dynamo_compiling():
             return compiled.write(self._handle, "update", {"keys": keys, **fields})
@@ -225,7 +262,11 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
     def follow(self, keys: Any, length: int, across_episodes: bool = False) -> Tensor:
         """Each key and then those of its env's next steps, as `[..., length]`.
 
-        From a row that is gone or not yet added, or past an episode's end, the rest are -1.
+        From a step that is gone or not yet added, or past an episode's end, the rest are -1.
+
+        Args:
+            across_episodes: Go on past an episode's end. A buffer with `n_step > 1` needs this,
+                since several of its transitions carry each end.
         """
         if is_dynamo_compiling():
             return compiled.follow(self._handle, keys, length, across_episodes, self._sample_device)
@@ -243,7 +284,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         return devices.moved(found, self._sample_device)
 
     def newest_keys(self) -> Tensor:
-        """The key of each env's latest row, as `[envs]`, or -1 if it has had none."""
+        """The key of each env's latest transition, as `[envs]`, or -1 if it has had none."""
         if is_dynamo_compiling():
             return compiled.newest_keys(self._handle, self._store.envs, self._sample_device)
         return devices.moved(self._store.newest_keys(), self._sample_device)
@@ -252,7 +293,13 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
         """Make room for that many more steps, compacting now if they would not fit.
 
         Call it before replaying a CUDA graph that adds, since a replay cannot compact. It holds
-        until the next `reserve`, and steps added outside the graph count too.
+        until the next `reserve`, and steps added outside the graph count too. A ring needs none.
+
+        If `steps` is more than a compaction would free, it evicts more. It waits for the GPU only
+        when its count reaches capacity, to read the true fill.
+
+        Replayed steps that find no room are not stored. They are counted, and the next `len`,
+        `stats`, save or waiting `reserve` raises an error.
         """
         self._store.reserve(steps)
 
@@ -274,14 +321,17 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
 
     @property
     def frames(self) -> SharedFrames | None:
+        """How frames are shared, or None if each observation is stored whole."""
         return self._store.codec.frames if isinstance(self._store.codec, FrameCodec) else None
 
     @property
     def n_step(self) -> int:
+        """The most steps whose rewards are summed into one transition."""
         return self._intake.settings.n_step
 
     @property
     def gamma(self) -> float:
+        """The discount for one step."""
         return self._intake.settings.gamma
 
     # What a checkpoint holds besides the store's rows

@@ -1,4 +1,12 @@
-"""Fill the cache of CPU kernels beforehand: `python -m replaycompact.precompile`."""
+"""Fill the cache of CPU kernels beforehand: `python -m replaycompact.precompile`.
+
+The kernels serve all sizes and fields. The command fails if it cannot cache them.
+
+They go to `$NUMBA_CACHE_DIR/replaycompact` if that variable is set. Otherwise they go to
+`kernels/on_numba/__pycache__`, or if that cannot be written, to `~/.cache/replaycompact`, which
+`XDG_CACHE_HOME` moves. A file is named by a hash of the kernels' sources and constants, the
+processor, and the versions of Python, Numba, llvmlite and NumPy.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Priorities: how a TD error becomes a sampling mass."""
+"""Priorities: how a TD error becomes a transition's *mass*, to which its draws are proportional."""
 
 from __future__ import annotations
 
@@ -21,10 +21,18 @@ class PriorityParams(NamedTuple):
 
 @dataclass(frozen=True)
 class Proportional:
-    """Mass (|error| + eps)^alpha, with importance weights (Schaul et al., 2016).
+    """Draw in proportion to (|error| + eps)^alpha, with importance weights (Schaul et al., 2016).
 
-    Weights are divided by the largest in the `"batch"`, or by that of the least positive mass
-    in the `"buffer"`.
+    A transition that is drawn with probability p has the weight (least p / p)^beta, so no weight
+    is above 1. If every priority is 0, draws are uniform.
+
+    Args:
+        alpha: How strongly errors count. With 0, draws are uniform.
+        beta: How far the weights undo the bias of the draws, from 0 to 1. To anneal it, assign
+            `buffer.beta`.
+        eps: Added to each |error|, so that a transition with no error can still be drawn.
+        normalize: Whether the least p is that of the `"batch"`, or the least positive one in the
+            `"buffer"`.
     """
 
     alpha: float = 0.6
@@ -47,7 +55,14 @@ class Proportional:
 
 @dataclass(frozen=True)
 class LossAdjusted:
-    """Mass max(|error|, floor)^alpha and unit weights, for a Huber loss (Fujimoto et al., 2020)."""
+    """Draw in proportion to max(|error|, floor)^alpha, with unit weights (Fujimoto et al., 2020).
+
+    It is meant for a Huber loss.
+
+    Args:
+        alpha: How strongly errors count. With 0, draws are uniform.
+        floor: Smaller errors count as this much. Use the Huber loss's threshold.
+    """
 
     alpha: float = 0.4
     floor: float = 1.0
@@ -62,7 +77,7 @@ class LossAdjusted:
 
 @dataclass(frozen=True)
 class Uniform:
-    """Equal masses and unit weights. Errors are still recorded, for retention to rank by."""
+    """Equal chances and unit weights. Errors are still recorded, for retention to rank by."""
 
     def params(self) -> PriorityParams:
         return PriorityParams(alpha=0.0)

@@ -1,4 +1,4 @@
-"""Retention: which rows stay when a lane fills."""
+"""Retention: which transitions stay when a buffer is full."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ _RANKED_BY_ERROR: WeakSet[State] = WeakSet()
 class Rows:
     """What a policy ranks by. Everything is `[envs, slots, ...]`, on the store's device.
 
-    The fields (`rows.obs`, `rows.reward`, `rows.extras`, ...) are views of the store: read them,
-    and never write to them. Empty slots hold leftovers, and their scores are ignored.
+    The fields (`rows.obs`, `rows.reward`, `rows.extras`, ...) are views of the store, in their
+    stored dtypes: never write to them. Empty slots hold leftovers, whose scores are ignored.
     """
 
     def __init__(self, state: State, fields: Mapping[str, Any]) -> None:
@@ -51,7 +51,7 @@ class Rows:
 
     @cached_property
     def age(self) -> Tensor:
-        """int64: the rows that its lane has taken since. The newest has 0."""
+        """int64: the rows that its env has added since. The newest has 0."""
         return ages(self._state)
 
     @cached_property
@@ -71,13 +71,16 @@ class Rows:
 class Retention(ABC):
     """A policy for what stays. Subclass it and define `score`.
 
-    Args:
-        fraction: The share of its slots that a lane is compacted to when one fills.
-        recent: The share of the slots, at most `fraction`, that the newest rows always keep.
-        run: Keep or evict this many consecutive rows together, or each `"episode"`. A run ranks
-            by its best measured row, or by its best row if none is measured.
+    When any env's share of the buffer is full, every env is compacted. A setting that you assign
+    later takes effect at the next compaction.
 
-    `fraction` and `recent` default to the class attributes of the same names.
+    Args:
+        fraction: The share of its capacity that a full buffer is compacted to, under 1.
+        recent: The share of the capacity, at most `fraction`, that the newest rows always keep.
+        run: Keep or evict an env's consecutive rows together: this many, counted off from its
+            first row, or each `"episode"`.
+
+    `fraction` and `recent` default to the class attributes of the same names, 0.75 and 0.25.
     """
 
     fraction, recent = 0.75, 0.25
@@ -113,7 +116,10 @@ class Retention(ABC):
 
     @abstractmethod
     def score(self, rows: Rows) -> Tensor:
-        """`[envs, slots]`, float or integer. High scores stay, the newer among equals; NaN goes."""
+        """A score for each row, as `[envs, slots]`, float or integer.
+
+        High scores stay, the newer among equals, and NaN goes. Scores of 64 bits cost a sort.
+        """
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in options_of(self).items())
@@ -147,7 +153,9 @@ class KeepTop(_Fading):
         recent: The share, at most `fraction`, that the newest rows always keep; 0.25 by default.
         run: Keep or evict this many consecutive rows together, or each `"episode"`.
         half_life: A row's error counts half as much for every so many capacities of newer rows.
-            None by default, though a buffer that is given no `retention` has 1.
+            None by default, though a buffer that is given no `retention` has 1. Sampling
+            priorities do not fade. A subclass gets the faded errors from `super().score(rows)`
+            if it was passed `half_life=`.
     """
 
     def score(self, rows: Rows) -> Tensor:
@@ -172,7 +180,11 @@ class KeepRandom(_Fading):
 
 
 class KeepNewest(Retention):
-    """The classic ring: each new row overwrites its lane's oldest, and nothing moves."""
+    """The classic ring: each new row overwrites its env's oldest, and nothing moves.
+
+    It never compacts by itself. It ranks nothing, so a subclass that only changes `score` is
+    refused.
+    """
 
     def __init__(self) -> None:
         super().__init__(0, 0)
@@ -185,7 +197,15 @@ class KeepNewest(Retention):
 
 
 class KeepAll(Retention):
-    """Never evict. A write that does not fit raises `ValueError` and stores nothing."""
+    """Never evict. A write that would overfill any env raises `ValueError` and stores nothing.
+
+    Call `resize`, and write it again. A `compact`, `resize` or `reserve` that would cost a row
+    raises too, and so does a step whose shared frames have no room. `compact(0)` still empties the
+    buffer.
+
+    A step that only waits for its n-step return or its window is taken, and the call that would
+    store its row is the one refused. A subclass that changes `score` is refused.
+    """
 
     def __init__(self) -> None:
         super().__init__(0, 0)

@@ -26,8 +26,12 @@ class BackgroundWriter(FixedSettings):
     Bad input is refused by the call itself. If a write fails later, no more are made, and the next
     call raises its error. Use it in a `with` block, or `close` it.
 
+    The first write fixes the buffer's fields before it returns, so it takes the buffer's lock.
+
     Args:
-        depth: The most calls that wait at once. One more blocks until there is room.
+        depth: The most calls that wait at once. One more blocks until there is room, so nothing is
+            dropped. The staging memory is `depth` blocks on each device in use. They are reused,
+            and each is as large as the largest call that it has carried.
     """
 
     _ARGUMENTS = "buffer", "depth"
@@ -157,6 +161,7 @@ class BackgroundWriter(FixedSettings):
 
     @property
     def buffer(self) -> ReplayBuffer:
+        """The buffer that it writes to."""
         return self._buffer
 
     @property

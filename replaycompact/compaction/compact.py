@@ -35,19 +35,28 @@ def compact_(
 ) -> Tensors:
     """Move each env's `keep` highest-scoring rows into slots `[0, keep)`, in place.
 
-    Among equal scores the lower slot stays, and NaN ranks last. A kept row that is already below
-    `keep` does not move, and the i-th hole takes the i-th kept row from above.
+    Among equal scores the lower slot stays, NaN ranks last, and -0.0 equals 0.0. A kept row that
+    is already below `keep` does not move, and the i-th hole takes the i-th kept row from above.
+    Every back end gives the same bytes, and a second call with the same `scores` changes nothing.
+
+    These are refused before a byte moves: arrays that overlap (`obs[:, :-1]` with `obs[:, 1:]`, or
+    an `expand`), read-only arrays, tensors that require grad, lazily stacked TensorDicts, and
+    mismatched shapes or devices. The same tensor passed twice is fine, and moves once. A call on
+    arrays with the addresses, shapes, strides and dtypes of an earlier one skips their checks.
 
     Args:
         tensors: Tensors or NumPy arrays of shape `[envs, slots, ...]`, with any dtypes and
             strides, nested in tuples, lists, dicts or TensorDicts.
-        scores: `[envs, slots]`, float or integer. They are exchanged along with the rows.
-        keep: Rows to keep in each lane, from 0 to `slots`.
+        scores: `[envs, slots]`, integer or float of 16 to 64 bits. They are exchanged along with
+            the rows, whatever `evicted` is.
+        keep: Rows to keep for each env, from 0 to `slots`.
         lengths: Each env's filled prefix. Only `min(lengths, keep)` rows of a result are valid.
+            Lengths on a GPU are clamped to `[0, slots]`, since checking them would wait for it.
         evicted: `"tail"` exchanges rows, so the evicted ones lie beyond `keep`. `"discard"`
             overwrites them, for half the traffic.
-        contiguous: Also slide the lanes together, which voids the old layout of `tensors` and
-            implies discarding. `scores` slides only if it is among them.
+        contiguous: Also slide the envs' kept rows together, so that each result is contiguous. It
+            needs contiguous `tensors`, voids their old layout and implies discarding. `scores`
+            slides only if it is among them; otherwise `scores[:, :keep]` lines up with the result.
         workspace: Scratch to reuse, so that a warm call allocates nothing.
         backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
 

@@ -23,7 +23,8 @@ class InplacePERCompactor:
     Args:
         state_dim: The values in one state, or its shape.
         action_dim: The values in one stored action: 1 for a discrete one.
-        time_major: The arrays are `[slots, envs, ...]`, as CleanRL and SB3 keep them.
+        time_major: The arrays are `[slots, envs, ...]`, as CleanRL and SB3 keep them. The results
+            are then `[:capacity]` views.
         backend: As for `compact_`.
     """
 
