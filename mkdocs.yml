@@ -39,6 +39,7 @@ nav:
       - reference/background.md
       - reference/simulators.md
       - reference/compaction.md
+      - reference/checkpoint-format.md
       - Adapters:
           - reference/sb3.md
           - reference/cleanrl.md
