@@ -1,4 +1,9 @@
-"""Whole `learn()` calls with `PrioritizedReplayBuffer`, against SB3's own uniform buffer."""
+"""Whole `learn()` calls with `PrioritizedReplayBuffer`, against SB3's own uniform buffer.
+
+Both agents have SB3's default networks and settings, and start from 20,000 stored transitions. The
+ratio is the median over rounds. Adding and drawing together take about as long as SB3's do, and the
+cost is in following the target, weighting its gradient and recording the errors.
+"""
 
 from __future__ import annotations
 

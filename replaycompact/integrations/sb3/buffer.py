@@ -48,23 +48,40 @@ _IN_KWARGS = "Pass it in a new agent's replay_buffer_kwargs."
 class PrioritizedReplayBuffer(StockAttributes):
     """Prioritized replay for an unmodified off-policy agent: pass it as `replay_buffer_class`.
 
-    SB3 supplies the positional arguments. The others go in `replay_buffer_kwargs`.
+    SB3 supplies the positional arguments. The others go in `replay_buffer_kwargs`. It takes Box,
+    Discrete, MultiDiscrete, MultiBinary and Dict spaces. Of the options, `auto_priorities` and
+    `handle_timeout_termination` can be assigned at any time, and `gamma` and `n_steps` until the
+    first step.
+
+    `model.save` keeps the options. `save_replay_buffer` keeps the rows, priorities, beta and random
+    state too, and a loaded buffer has its own options, whatever the agent's `replay_buffer_kwargs`
+    say. Its `storage_device` is applied anew at first use, and you can assign another until then.
+    Saving and loading each take a copy of the rows in host memory.
 
     Args:
-        priority: A policy, as an object or a dict: `{"kind": "Proportional", "alpha": 0.7}`.
-        retention: Likewise: `{"kind": "KeepTop", "fraction": 0.5}`.
+        optimize_memory_usage: Stands for `frames={"stack": 1}`. A second `learn()` still gives
+            SB3's warning, but no step is made terminal.
+        handle_timeout_termination: As in SB3.
+        priority: An object, or a dict of its arguments in which `"kind"` names the class:
+            `{"kind": "LossAdjusted"}`. The default, and the default kind, is `Proportional`.
+        retention: Likewise, and by default as in `rc.ReplayBuffer`. A dict with no kind is a
+            `KeepTop` with only those settings, so `{"run": "episode", "half_life": 1}` keeps whole
+            episodes and lets old ones go.
         frames: Store each frame of stacked observations once: `{"stack": 4}`, or an
-            `rc.SharedFrames`. The agent's `optimize_memory_usage=True` stands for `{"stack": 1}`.
-        n_steps: Steps whose rewards are summed into each row.
-        gamma: The agent's discount. Required when `n_steps` is above 1.
-        auto_priorities: Take TD errors from the agent's loss, and weight its gradients. With
-            False, the agent uses `samples.weights` and calls `update_priorities` itself.
-        storage_device: Where the rows are kept. `"auto"` is the agent's GPU if they need under
-            half of its free memory, and otherwise the host.
+            `rc.SharedFrames`.
+        n_steps: Steps whose rewards are summed into each row as it is written, so the newest
+            `n_steps - 1` steps wait. `samples.discounts` is 0 after termination.
+        gamma: The agent's discount. Required when `n_steps` is above 1. With 1, the agent's own
+            applies.
+        auto_priorities: Take TD errors from the agent's loss, and weight its gradients. With False,
+            the agent uses `samples.weights` and calls `update_priorities` itself.
+        storage_device: Where the rows are kept. `"auto"` is the agent's GPU if they need under half
+            of its free memory and Triton runs there, and otherwise the host. Batches always arrive
+            on the agent's device.
         storage_dtypes: Float fields to store narrower, as `{"obs": torch.bfloat16}`.
         folder: Keep the rows in scratch files there, as `rc.ReplayBuffer` does.
-        seed: For draws. By default it is drawn at first use from NumPy's global generator,
-            which SB3 seeds.
+        seed: For draws. By default it is drawn at first use from NumPy's global generator, which
+            SB3 seeds.
     """
 
     _relabels = False  # whether it does a HerReplayBuffer's work
@@ -162,7 +179,13 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     @classmethod
     def from_sb3(cls, buffer: buffers.ReplayBuffer, **kwargs: Any) -> Self:
-        """A copy of a stock buffer's transitions, with its settings unless `kwargs` differ."""
+        """A copy of a stock buffer's transitions, with its settings unless `kwargs` differ.
+
+        It takes a `ReplayBuffer`, `DictReplayBuffer` or `NStepReplayBuffer`, and the rows start
+        with equal priorities. Assign the result to `model.replay_buffer`, and this class to
+        `model.replay_buffer_class`, or a later `load()` builds a stock one.
+        `PrioritizedReplayCallback` does all of that for you.
+        """
         if isinstance(buffer, HerReplayBuffer) and not cls._relabels:
             raise TypeError(f"buffer is a {type(buffer).__name__}. {options.NO_HINDSIGHT}")
         new = cls(**stock.settings_of(buffer) | kwargs)
@@ -183,7 +206,11 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     @property
     def store(self) -> ReplayBuffer:
-        """The rows. They are allocated at first use, so a model loaded to predict holds none."""
+        """The rows. They are allocated at first use, so a model loaded to predict holds none.
+
+        Steps are gathered, and written once for each draw. After you first read `store`, each is
+        written at once, which is a little slower. `flush()` lets the gathering go on.
+        """
         # The caller may keep it and look at any time, so from now on no step may wait.
         return self._writer.stop_gathering()
 
@@ -248,7 +275,7 @@ class PrioritizedReplayBuffer(StockAttributes):
 
     @property
     def gamma(self) -> float | None:
-        """Likewise, or at any time if `n_steps` is 1, since the agent's own then applies."""
+        """The discount. It is fixed with `n_steps`, unless that is 1 and the agent's applies."""
         return self._gamma
 
     @gamma.setter
@@ -288,6 +315,19 @@ class PrioritizedReplayBuffer(StockAttributes):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
+        """Store one step of every env. The agent calls this, with SB3's usual arguments.
+
+        Where an env's `obs` is not its last `next_obs`, it was reset, and the step before is marked
+        as truncated. That holds after `store.load_state_dict` too.
+
+        Ctrl-C can lose only this step, and with `n_steps` above 1, the row that it would have
+        finished. No return spans the gap. Any other error in a write, such as one from your own
+        retention policy, also loses the steps that were gathered for it, which are at most 64.
+
+        Args:
+            done: True where an episode ended, for either reason.
+            infos: A dict for each env, whose `"TimeLimit.truncated"` marks a timeout.
+        """
         if (
             envs := done.size if type(done) is np.ndarray else np.asarray(done).size
         ) != self.n_envs:
@@ -381,7 +421,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._unanswered = 0
 
     def size(self) -> int:
-        """The rows in the shortest lane: as in SB3, steps and not transitions."""
+        """The fewest rows that any env has: as in SB3, it counts steps and not transitions."""
         if "_writer" not in vars(self) and self._saved is None:
             return 0
         return int(stock.lengths(self.flush()).min())

@@ -34,13 +34,24 @@ _GOALS = "achieved_goal", "desired_goal"
 class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
     """Prioritized hindsight replay: pass it as `replay_buffer_class`, as for `HerReplayBuffer`.
 
-    It takes the options of `PrioritizedReplayBuffer` too, but for `n_steps`. SB3 supplies `env`.
+    It takes the options of `PrioritizedReplayBuffer` too, but for `n_steps`. SB3 supplies `env`. As
+    in SB3, the first env computes the rewards, `dones` are never relabelled, and `VecNormalize`
+    applies afterwards. A relabelled row's error goes to the stored row.
+
+    Unlike SB3's, it draws from unfinished episodes, a reset by a new `learn()` ends the episode,
+    and a truncated last trajectory keeps its bootstrap, even with
+    `handle_timeout_termination=False`. `ep_start`, `ep_length` and `infos` are read-only, and the
+    first two read every row's flags at each access.
 
     Args:
         n_sampled_goal: Relabelled rows in a batch, for each row that keeps its own goal.
         goal_selection_strategy: `"future"`, `"final"`, `"episode"`, or SB3's enum of those.
-        copy_info_dict: Keep each step's `info`, and pass it to the env's `compute_reward`.
-        retention: The default has `run="episode"`, and so has a dict that gives no other run.
+        copy_info_dict: Keep a copy of each step's `info` on the host until its row is evicted, and
+            pass it to the env's `compute_reward`. Each step is then written at once, and waits for
+            a GPU that holds the rows. `save_replay_buffer` keeps the infos. A state dict does not,
+            so its rows get empty ones, with a warning.
+        retention: The default has `run="episode"`, and so has a dict that gives no other run. A
+            policy object needs a `run=`, or to be `KeepNewest` or `KeepAll`.
     """
 
     _relabels = True
@@ -111,6 +122,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
 
     @property
     def n_sampled_goal(self) -> int:
+        """It can be assigned at any time, which sets `her_ratio`."""
         return self._n_sampled_goal
 
     @n_sampled_goal.setter
@@ -129,6 +141,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
 
     @property
     def goal_selection_strategy(self) -> GoalSelectionStrategy:
+        """It can be assigned at any time."""
         return self._strategy
 
     @goal_selection_strategy.setter
@@ -148,6 +161,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
         done: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
+        """As `PrioritizedReplayBuffer.add`. With `copy_info_dict`, `infos` are kept too."""
         if not self.copy_info_dict:
             return super().add(obs, next_obs, action, reward, done, infos)
         # The dicts go first, so that Ctrl-C leaves no row without its own.
@@ -210,6 +224,7 @@ class PrioritizedHerReplayBuffer(PrioritizedReplayBuffer, HerReplayBuffer):
             replay.end_episodes()
 
     def reset(self) -> None:
+        """Forget every transition, and its info."""
         super().reset()
         self._infos.forget_evicted(self.flush())
 
