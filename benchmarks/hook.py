@@ -1,4 +1,7 @@
-"""The maintenance hook on time-major NumPy arrays, against `argpartition` and fancy indexing."""
+"""The maintenance hook on time-major NumPy arrays, against `argpartition` and fancy indexing.
+
+Each keeps half of 262,144 rows, with 64 floats of state and 16 of action.
+"""
 
 from __future__ import annotations
 

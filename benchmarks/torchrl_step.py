@@ -1,4 +1,9 @@
-"""extend + sample + update through TorchRL's own API, on our storage and on its own."""
+"""extend + sample + update through TorchRL's own API, on our storage and on its own.
+
+Both buffers are prioritized, and full with a million rows. TorchRL's is a
+`TensorDictPrioritizedReplayBuffer` on a `LazyTensorStorage`. Our time includes each step's share of
+a compaction.
+"""
 
 from __future__ import annotations
 

@@ -32,11 +32,27 @@ _TRANSFORM_EACH = (
 class RecordTransitions(VectorWrapper):
     """Adds each true transition of `envs` to `buffer`, under any autoreset mode.
 
-    What `step` and `reset` return is unchanged. The rows hold observations, actions and rewards
-    as they are at this point in the stack of wrappers.
+    What `step` and `reset` return is unchanged. The rows hold observations, actions and rewards as
+    they are at this point in the stack of wrappers. Envs may be synchronous or asynchronous, may
+    return NumPy arrays or tensors, and may reuse their output arrays (`copy=False`).
+
+    At an episode's end, this is what each mode stores:
+
+    - `NEXT_STEP`: the last step as returned. The following step, which only resets, is skipped. In
+      Gymnasium 1.4, `AsyncVectorEnv(shared_memory=False)` resets an env a second time if you reset
+      it right after its episode ends, and that env's next step is skipped too.
+    - `SAME_STEP`: the last step, with `infos["final_obs"]` or `infos["final_observation"]` as
+      `next_obs`. That may hold one entry for each env, or be a batch like `obs`. A final
+      observation is refused if it has another structure or shape, or lies in the base env's space
+      but not the wrapper's. An env whose `reset` overwrites the array that its `step` returned
+      loses its final observation before any vector wrapper sees it, so return a new array.
+    - `DISABLED`, or ManiSkill's `auto_reset=False`: the last step as returned, and nothing more
+      from that env until you reset it.
 
     Args:
-        autoreset_mode: What the env does at an episode's end, if its metadata does not say.
+        autoreset_mode: `"NextStep"`, `"SameStep"` or `"Disabled"`, if the env's metadata does not
+            say. Gymnasium declares no mode before 1.1: envs of 0.29 are taken to reset in the same
+            step, and 1.0's own in the next.
     """
 
     def __init__(
@@ -79,7 +95,8 @@ class RecordTransitions(VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those of `options["reset_mask"]`, and close their episodes.
 
-        ManiSkill's are chosen by `options["env_idx"]`.
+        ManiSkill's are chosen by `options["env_idx"]`. Any other env whose observation has changed
+        has its episode closed too.
         """
         # Read first, since Gymnasium removes it from the options.
         asked = _vector_envs.reset_mask(self.env, options or {})
@@ -100,7 +117,11 @@ class RecordTransitions(VectorWrapper):
         return obs, infos
 
     def step(self, actions: Any, *, extras: Any = None) -> tuple[Any, Any, Any, Any, Any]:
-        """Step the envs and store the result. `extras` is as for `ReplayBuffer.add`."""
+        """Step the envs and store the result. `extras` is as for `ReplayBuffer.add`.
+
+        New rows start with the largest measured priority. To give them a TD error of their own,
+        call `buffer.add` yourself. If this raises, call `reset()` before the next step.
+        """
         if self._obs is None:
             raise RuntimeError(
                 "The envs' observations are unknown, because they have not been reset through "

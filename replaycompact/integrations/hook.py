@@ -70,6 +70,10 @@ def compact_buffer(rb: Any, td_errors: Array, *, keep: int | None = None) -> int
     the freed slots, where the evicted rows lie until then. Call it when `rb.full`, before the
     ring overwrites what was kept.
 
+    It takes `ReplayBuffer` and `DictReplayBuffer`, part-filled or wrapped, and moves a subclass's
+    arrays too. Buffers that rely on the order of their rows are refused: n-step, hindsight and
+    `optimize_memory_usage=True`. A row whose error is NaN goes first, with a warning.
+
     Args:
         td_errors: `[rb.size(), rb.n_envs]` or `[rb.buffer_size, rb.n_envs]`, by slot, as from
             `buffer_td_errors`. They move with the rows, so you can keep one array for the run.

@@ -100,7 +100,12 @@ class Adapter:
         return batch
 
     def update_priorities(self, indices: Any, priorities: Any) -> None:
-        """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `data.indices`."""
+        """Record TD errors, `[batch]` or `[batch, 1]`, for the rows of `data.indices`.
+
+        Those are keys and not positions, so an update made after a compaction reaches its own row.
+        A buffer that needs errors and has had none after 1,000 samples warns. A retention policy of
+        your own needs them once a compaction has seen it read `rows.error` or `rows.measured`.
+        """
         self.buffer.update_priorities(indices, priorities)
         self._patience = 0
 

@@ -43,9 +43,15 @@ class PrioritizedReplayBuffer(Adapter):
 
     Observations keep the dtype of the first, except that float64 becomes float32.
 
+    Unlike the original, it stores the last steps of an episode too, with shorter returns. Before a
+    truncation those still bootstrap, so use `data.discounts` in place of
+    `gamma_n * (1 - data.dones.float())`. To anneal `n_step` or `gamma`, make it with `n_step=1` and
+    draw from `rc.Returns(rb.buffer, n_step, gamma)`.
+
     Args:
         device: Where samples are served.
-        retention, frames, folder, seed: As for `rc.ReplayBuffer`.
+        retention, frames, folder, seed: As for `rc.ReplayBuffer`, but the first defaults to
+            `rc.KeepNewest()`.
         storage_device: Where the rows are kept.
     """
 

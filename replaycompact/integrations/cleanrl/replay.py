@@ -44,8 +44,10 @@ class ReplayBuffer(Adapter):
         buffer_size: Rows of all envs together.
         device: Where samples are served.
         optimize_memory_usage: Store each observation once: `frames=rc.SharedFrames(stack=1)`.
+            It takes 15% more memory than CleanRL's, and keeps timeouts and final observations.
         handle_timeout_termination: Read `"TimeLimit.truncated"` from `infos`.
-        priority, retention, frames, folder, seed: As for `rc.ReplayBuffer`.
+        priority, retention, frames, folder, seed: As for `rc.ReplayBuffer`, but the first two
+            default to `rc.Uniform()` and `rc.KeepNewest()`.
         storage_device: Where the rows are kept.
     """
 

@@ -56,13 +56,14 @@ def make_replay_buffer(
 
     Args:
         alpha, beta, eps: As in TorchRL's `PrioritizedSampler`; 0.6, 0.4 and 1e-8 by default.
+            Weights are normalized over the buffer. Assign `rb.sampler.beta` to anneal.
         priority: In place of those three, such as `rc.LossAdjusted()`.
         retention, device, ndim, folder, seed, backend: As for `CompactingStorage`.
         reduction: As for `CompactingSampler`.
         slice_len: Draw slices of this many consecutive steps. The default `retention` then has
             `run=4 * slice_len`.
         options: Those of `CompactingSliceSampler`, and for `TensorDictReplayBuffer`: `batch_size`,
-            `prefetch`, `transform` and so on.
+            `prefetch`, `transform`, `generator` and so on.
     """
     given: dict[str, Any] = {"alpha": alpha, "beta": beta, "eps": eps}
     given = {name: value for name, value in given.items() if value is not None}

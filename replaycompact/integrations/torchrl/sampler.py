@@ -23,6 +23,9 @@ _PATIENCE = 1000  # samples with no TD error reported, before a buffer that need
 class CompactingSampler(PrioritizedSampler):
     """Draws from a `CompactingStorage` by that storage's `priority`.
 
+    Unlike `PrioritizedSampler`'s, its draws are stratified, and a new row takes the largest error
+    among the stored rows, not the largest ever seen.
+
     Args:
         reduction: How several errors for one row become one: `"max"`, `"min"`, `"mean"`,
             `"median"` or `"sum"`.
@@ -65,6 +68,7 @@ class CompactingSampler(PrioritizedSampler):
         return self._using(None).table.store
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[Any, Tensor]]:
+        """The drawn rows' indices, and a dict with their `priority_weight`."""
         storage, size = self._using(storage), checks.integer("batch_size", batch_size, 1, 2**30)
         if (generator := self._rng) is not None:
             self._store.reseed(
@@ -89,6 +93,10 @@ class CompactingSampler(PrioritizedSampler):
         return index, {"priority_weight": weight}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
+        """Record TD errors. An index that is repeated takes its largest.
+
+        A batch without `td_error` changes no priority.
+        """
         table = self._using(storage).table
         if self._expects_reset:
             self._expects_reset = False
@@ -115,12 +123,15 @@ class CompactingSampler(PrioritizedSampler):
         self._patience = 0
 
     def add(self, index: Any) -> None:
+        """Note a new row. The storage has given it its priority already."""
         self._added = index
 
     def extend(self, index: Any) -> None:
+        """New rows need nothing, since the storage has given them their priority."""
         self._added = None
 
     def mark_update(self, index: Any, *, storage: Any = None) -> None:
+        """Give these rows `default_priority`."""
         self._using(storage)
         self._added = None
         self.update_priority(index, self._store.default_error())
@@ -133,6 +144,7 @@ class CompactingSampler(PrioritizedSampler):
 
     @property
     def alpha(self) -> float:
+        """The priorities' exponent, which the storage's `priority` fixes."""
         return self._store.params.alpha
 
     @alpha.setter
@@ -145,6 +157,7 @@ class CompactingSampler(PrioritizedSampler):
 
     @property
     def beta(self) -> float:
+        """The importance weights' exponent. It can be assigned or scheduled, up to 1."""
         return self._store.beta
 
     @beta.setter
@@ -153,6 +166,7 @@ class CompactingSampler(PrioritizedSampler):
 
     @property
     def eps(self) -> float:
+        """What is added to each error, which the storage's `priority` fixes."""
         return self._store.params.eps
 
     @eps.setter
@@ -168,26 +182,31 @@ class CompactingSampler(PrioritizedSampler):
 
     @property
     def max_size(self) -> int:
+        """The storage's capacity."""
         return self._store.state.capacity
 
     @property
     def device(self) -> torch.device:
+        """The storage's device."""
         return self._store.device
 
     def _empty(self) -> None:
         self._added = None
 
-    # Priorities, beta and the random state are all saved with the rows.
     def state_dict(self) -> dict[str, Any]:
+        """Empty, since priorities, beta and the random state are all saved with the storage."""
         return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """There is nothing to restore: see `state_dict`."""
         self._added = None
 
     def dumps(self, path: str | Path) -> None:
+        """There is nothing to write: see `state_dict`."""
         pass
 
     def loads(self, path: str | Path) -> None:
+        """There is nothing to read: see `state_dict`."""
         self._added = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -25,11 +25,39 @@ class CompactingSliceSampler(CompactingSampler):
     """Draws `batch_size // slice_len` slices of consecutive steps, laid end to end.
 
     A row is drawn by its priority, and then one of the whole slices that contain it, uniformly.
-    Every step has the drawn row's weight.
+    Every step has the drawn row's `priority_weight`, and its own `index`. In a buffer that you
+    composed, report errors from the flat batch: given `[slices, time]`, TorchRL's own class updates
+    only the first steps. `num_slices`, `span` and `output_layout` are not taken.
+
+    The storage's retention needs `run="episode"` or a run of at least `slice_len`, or to be
+    `rc.KeepNewest()` or `rc.KeepAll()`. Others are refused, as are dumps made with them. With
+    `ndim=2`, each env's steps are joined from one batch to the next. The first batch fixes the
+    number of envs, and the capacity is rounded down to a multiple of it. With `ndim=1`, rows are
+    joined in the order that they came.
+
+    Besides `traj_key` and `end_key`, a slice stops at an evicted row, before a stored `is_init`,
+    and where `step_count` jumps. Entries that the rows lack are ignored, but they need an id or an
+    end flag. Nothing else shows a break, so steps that you drop need `step_count`.
+
+    A new run repeats an old one's ids. So after a load, an env's next step is joined to its stored
+    ones only if its entries are those under the last row's `"next"`, such as the observation, or
+    its `step_count` goes on. On a GPU, that first `extend` waits.
 
     Args:
-        traj_key, end_key: The entries that tell trajectories apart, in place of TorchRL's usual.
-        truncated_key, init_key, strict_length, pad_output: As for TorchRL's `SliceSampler`.
+        traj_key: A slice stops where this entry changes. By default, `("collector", "traj_ids")`
+            and `"episode"`.
+        end_key: A slice stops after a row that has this set. By default, `done`, `terminated` and
+            `truncated` under `"next"`.
+        truncated_key: Set at each slice's last step, as is `done` beside it. None leaves the flags
+            as stored.
+        init_key: Set at each slice's first step, if the rows have it. None leaves it as stored.
+        strict_length: Serve only whole slices. On a GPU, checking that waits. A finished stretch
+            that is too short can then never be sampled, so when a draw falls on it, its errors are
+            lowered to the least in the batch, and it leaves early. With False, it is served as it
+            is, and the batch is shorter.
+        pad_output: With `strict_length=False`, repeat a short slice's last step, and add
+            `("collector", "mask")`. Padding has weight 0 and an `index` that updates skip. This
+            form never waits for a GPU.
         reduction: As for `CompactingSampler`.
     """
 
@@ -57,6 +85,7 @@ class CompactingSliceSampler(CompactingSampler):
 
     @property
     def slice_len(self) -> int:
+        """Steps in a slice."""
         return self._length
 
     @slice_len.setter

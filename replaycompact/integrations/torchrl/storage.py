@@ -38,6 +38,14 @@ class CompactingStorage(Storage):
     Use it with `CompactingSampler` and `CompactingWriter`. The `index` that `extend` and `sample`
     give names a row for life; a number below `len(storage)` means whichever row is in that slot.
 
+    Rows are TensorDicts, tensorclasses, tensors or pytrees, with any nesting, dtypes and inner
+    batch sizes. Strings are stored as codes, and each distinct one stays in memory until `empty()`.
+    An entry that first appears in a later batch is added, with a warning, and older rows get zeros.
+    A missing entry is an error, except for `td_error`, which is stored as NaN. A retention policy
+    of your own reads an entry as `getattr(rows, "data['next']['reward']")`.
+
+    `max_size`, `ndim` and `device` cannot be assigned.
+
     Args:
         max_size: Rows in all.
         ndim: 2 stores each step of an `[envs, time]` batch as a row. With 1, as in TorchRL, each
@@ -93,6 +101,7 @@ class CompactingStorage(Storage):
         super().__setattr__(name, value)
 
     def attach(self, buffer: Any) -> None:
+        """Join a buffer, or refuse one whose options compaction would break."""
         composition.adapt(buffer, self.ndim)
         self._attaching = buffer
 
@@ -122,6 +131,7 @@ class CompactingStorage(Storage):
 
     @property
     def checkpointer(self) -> saving.Checkpointer:
+        """What `dumps` and `loads` use. It cannot be replaced by one of TorchRL's."""
         return self._checkpointer
 
     @checkpointer.setter
@@ -158,6 +168,7 @@ class CompactingStorage(Storage):
             table.overwrite(keys, nodes, columns)
 
     def get(self, index: Any) -> Any:
+        """The rows that these indices or slots name. A slice or a single slot gives a view."""
         buffer, table = composition.check_buffers(self), self.table
         drawn, table.drawn = table.drawn, None
         if drawn is not None and drawn[1] is index:
@@ -209,9 +220,11 @@ class CompactingStorage(Storage):
 
     @property
     def shape(self) -> torch.Size:
+        """`[len(storage)]`, whatever `ndim` is."""
         return torch.Size([len(self)])
 
     def flatten(self) -> CompactingStorage:
+        """The storage itself, which is flat already."""
         return self
 
     @property
@@ -228,10 +241,16 @@ class CompactingStorage(Storage):
         raise ValueError(f"A CompactingStorage cannot be shared: {composition.UNSHARED}.")
 
     def state_dict(self) -> dict[str, Any]:
+        """The rows, with their indices and priorities, beta and the random state."""
         with self.table.store.lock:
             return stores.state_dict(self.table.store, saving.capture(self.table))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore a `state_dict`.
+
+        As with `loads`, a larger storage keeps its capacity, and a smaller one grows, with a
+        warning.
+        """
         saving.load_into(self, saving.from_state(state_dict))
 
     def __getstate__(self) -> dict[str, Any]:

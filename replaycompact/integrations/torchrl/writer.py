@@ -25,6 +25,7 @@ class CompactingWriter(Writer):
         self._write_count = 0
 
     def register_storage(self, storage: Any) -> None:
+        """Join a `CompactingStorage`. Any other is refused."""
         if not isinstance(storage, CompactingStorage):
             raise TypeError(
                 f"storage is a {type(storage).__name__}. Pass a CompactingStorage, or use one of "
@@ -33,10 +34,16 @@ class CompactingWriter(Writer):
         super().register_storage(storage)
 
     def add(self, data: Any) -> int | Tensor:
+        """Store one row, or with `ndim=2` one step of every env, and return the `index`."""
         index = self._write(data, self._storage.ndim - 1)
         return index if index.ndim else int(index)
 
     def extend(self, data: Any) -> Tensor:
+        """Store a batch of any length, even beyond the capacity, and return each row's `index`.
+
+        If the batch has a `td_error`, a compaction on its way in ranks its rows by that. With
+        `ndim=2`, an `index` is still one number, and `write_count` counts rows, not time steps.
+        """
         return self._write(data, self._storage.ndim)
 
     def _write(self, data: Any, axes: int) -> Tensor:
@@ -56,14 +63,18 @@ class CompactingWriter(Writer):
             self._write_count = 0
 
     def state_dict(self) -> dict[str, Any]:
+        """The count of rows written."""
         return {"write_count": self._write_count}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore that count."""
         self._write_count = checks.integer("write_count", state_dict["write_count"], 0)
 
     def dumps(self, path: str | Path) -> None:
+        """Write `state_dict` into a folder."""
         with replacing(Path(path) / "metadata.json") as file:
             file.write(json.dumps(self.state_dict()).encode())
 
     def loads(self, path: str | Path) -> None:
+        """Read what `dumps` wrote."""
         self.load_state_dict(json.loads((Path(path) / "metadata.json").read_text()))
