@@ -1,6 +1,18 @@
 """Compressed frames on seven Atari games, beside raw ones, sb3-extra-buffers, cpprb and SB3.
 
 Without the games, it draws a stream of its own. Peers that are not installed are left out.
+
+Each game gives at least 20,000 steps of random play. Ours is a prioritized ring, and goes round
+twice. Memory is the more of what is allocated and what is resident, so bookkeeping, garbage and
+spare room count. SB3 and sb3-extra-buffers 0.5 have `optimize_memory_usage`.
+
+Of 21 settings tried for sb3-extra-buffers, the three here are the smallest, the fastest to sample
+and the fastest to add. It compresses each stack alone, so the two slow ones take an even sample of
+the steps: one in 50 for `zstd22`, which takes about 15 ms a stack, and one in 5 for `lz4-block/9`.
+Another 500 stacks of each game, drawn at random, gave `zstd22` a mean of 1,007 bytes, with a
+standard error of 3.
+
+Times vary between runs: in two, Riverraid's batch of 512 took 1.4 times as long as with raw frames.
 """
 
 from __future__ import annotations

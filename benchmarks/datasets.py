@@ -1,4 +1,7 @@
-"""Loading a flat dataset from memory, against copying its arrays."""
+"""Loading a flat dataset from memory, against copying its arrays.
+
+Each turn loads NumPy arrays into a new buffer, and its time includes allocating that buffer.
+"""
 
 from __future__ import annotations
 

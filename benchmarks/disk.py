@@ -1,6 +1,17 @@
 """Rows in a folder: a step beside one in memory, draws from disk, and a buffer beyond memory.
 
 Files go to the system's temporary folder, which `TMPDIR` moves to the disk of interest.
+
+A step is `add`, `sample(out=)` and `update_priorities`, with its share of compactions, on 0.5 GB of
+rows. The files are written back before every 100 steps, so that writes pay for their page faults.
+Uncached draws are also timed with Linux's read-ahead always on and always off. The buffer turns it
+off while `sample` draws rows of up to 64 KiB.
+
+The buffer beyond memory is three times its process's limit. Its rows are checked at the end, as is
+that it fails without a folder. Its times are single runs, which vary by 2x and more. The limit is
+`RLIMIT_DATA`, which bounds the heap and all other private memory, but not the page cache, as a
+container's limit does. The cache is emptied before each stage, but a container that evicts during
+one would be slower.
 """
 
 from __future__ import annotations

@@ -1,4 +1,15 @@
-"""Shared frames on real Atari steps, beside SB3's buffer and cpprb's frame compression."""
+"""Shared frames on real Atari steps, beside SB3's buffer and cpprb's frame compression.
+
+It replays 2,000 steps of random play, from SB3's Atari wrappers and `VecFrameStack`. Ours is
+prioritized, and its adds include compactions. cpprb has `next_of` and `stack_compress`,
+channel-last stacks, and `on_episode_end()` at each end. Each batch is dropped before the next, so
+ours reuses its memory where the peers allocate.
+
+Memory for each slot is what is resident after a lap and a half. Ours touches a frame's memory only
+when it needs it, and reserves more. The steady state has independent log-normal errors, and gives
+reserved bytes for each row held. A compacting policy keeps the buffer 75% to 100% full, so a row
+held costs more than a slot.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,17 @@
-"""Rows per second into and out of 1 and 2 shards on Ray, beside TorchRL's `RayReplayBuffer`."""
+"""Rows per second into and out of 1 and 2 shards on Ray, beside TorchRL's `RayReplayBuffer`.
+
+Rows have 64 state and 16 action floats, the capacity is 2^19, and writes carry TD errors and
+include compactions. TorchRL has a `RayReplayBuffer` with a `PrioritizedSampler` for each shard, on
+its default transport. It is batched and pipelined as ours is: writes of 8,192 rows with four in
+flight, and 16 batches to a draw, fetched ahead by threads. It draws equally from its shards,
+whatever their priorities.
+
+The processor times give an estimate, which is not a measurement, for shards with cores of their
+own. With 8 shards, writes scale with the actors to about 9 million rows a second, or 5 GB/s, if the
+network allows, and one learner gets about 270,000. With 64, its calls to every shard take about 60
+ms for each 16 batches, so it gets about 65,000, and Ray's head, which notes about 3,000 requests a
+second, caps writes near 25 million.
+"""
 
 from __future__ import annotations
 

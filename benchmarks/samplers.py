@@ -1,4 +1,10 @@
-"""Slices beside TorchRL's, and hindsight and draw-time returns beside Stable-Baselines3's."""
+"""Slices beside TorchRL's, and hindsight and draw-time returns beside Stable-Baselines3's.
+
+Each buffer has a million steps of 17 floats and an action of 6. Ours draws by priority, as a ring
+and after three compactions by whole episodes. Both sides serve the same fields, and theirs draw
+uniformly. TorchRL may cache its episodes, except where a step is added before each draw, since it
+must then find them again. Hindsight's times include a sparse `compute_reward`.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,9 @@
 """The many-env TD3 program, against the same program on buffers written in plain torch.
 
-Set PLOT to a file's name to draw the reward curves there.
+"Plain torch" also prioritizes and keeps the top rows, by `cumsum` and `topk`. The uniform ring does
+neither. On a CPU most of a step is the networks and the envs.
+
+Set PLOT to a file's name to draw the reward curves there, as `PLOT=docs/images/simulator.png`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""`FlatSource`: a mapping of `[steps, ...]` arrays, with the episodes end to end."""
+"""`FlatSource`: a mapping of `[steps, ...]` arrays, with the episodes end to end.
+
+Rewards and flags may be `[steps]` or `[steps, 1]`. Flags may have any dtype, but only the values 0
+and 1. Without next observations, a terminated step repeats its own, and has discount 0.
+"""
 
 from __future__ import annotations
 

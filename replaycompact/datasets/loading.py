@@ -1,4 +1,13 @@
-"""Checking a dataset against a buffer, and then writing it there a piece at a time."""
+"""Checking a dataset against a buffer, and then writing it there a piece at a time.
+
+A dataset that fits the free room is stored whole, and a larger one is thinned by the buffer's
+policy as it comes. With shared frames the frames must fit too, and short episodes take more of
+them, so `KeepAll` counts them first, and `from_dataset` raises its default capacity until they fit.
+
+After Ctrl-C, the part of the dataset that was stored has its episodes closed. Other threads' calls
+wait until it is done. Arrays are read about 16 MiB at a time. Beside that, loading holds about 10
+bytes a step for flags and indices, and of a Minari dataset one episode for each env.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,11 @@
-"""The host's count of the free cells in a pool, so that `add` need not wait for a GPU to ask."""
+"""The host's count of the free cells in a pool, so that `add` need not wait for a GPU to ask.
+
+It counts `2 * stack` frames for each step, and corrects that from copies that the GPU sends without
+being waited for. That suffices while the GPU is only a few steps behind: with `stack=1` and the
+default pool, four steps for every 256 slots of a lane. However far behind it is, those settings
+wait at most about three times for each compaction or sweep. What is evicted never depends on the
+timing.
+"""
 
 from __future__ import annotations
 

@@ -78,6 +78,17 @@ class Recorder:
     ) -> None:
         """Store the step that `action` made. Give either `terminated` or `done`.
 
+        Without `final_obs`, a terminating step's `next_obs` repeats its `obs`, and its discount is
+        0. With `mask` or without `final_obs`, and `n_step` of 1, marking the breaks allocates a few
+        tensors of one number for each env. The buffer's first `sample` may wait, to check that
+        there are rows.
+
+        `action` and `extras` are read now, so if the simulator clips an action in place, the
+        clipped one is stored. Copy anything that must be from before the step.
+
+        On a CPU, JAX may donate the arrays that you record. On a GPU they are held until the device
+        has read them, and XLA refuses to donate a held array, so leave `donate_argnums` out.
+
         Args:
             obs: What the step returned: where an episode ended, the next one's first observation.
             truncated: Where time ran out. None says that the task has no time limit.

@@ -22,16 +22,24 @@ _SHORTEST_RUN = 2  # only the user knows how far ahead a goal must lie to be of 
 class Hindsight(StretchSampler):
     """Hindsight experience replay (Andrychowicz et al., 2017). The stored rows never change.
 
-    The first `round(share * batch_size)` rows of a batch are the relabelled ones. Each keeps its
-    key, so its TD error goes to the stored row.
+    The first `round(share * batch_size)` rows of a batch are the relabelled ones. Each gets, in
+    both observations, the goal that some step of its stretch achieved in its `next_obs`. It keeps
+    its key, so its TD error goes to the stored row. An episode that is still running takes part
+    with the steps that it has.
+
+    The buffer's retention may have any `run` above 1, but goals may then lie no further off than
+    the run's end. The sampler keeps an index of 20 bytes for each row of capacity, which
+    `buffer.nbytes` does not count. The first draw after a compaction, a load or a rewritten flag
+    rebuilds it.
 
     Args:
         compute_reward: `(achieved, desired, rows)` to the reward, or to the reward and
-            `terminated`. `achieved` is from the rows' own `next_obs`, `desired` is their new goal,
-            and `rows` is a `Batch` of them, with that goal but their stored reward. It is called
-            on the buffer's `sample_device`, without the buffer's lock.
+            `terminated`, as tensors or arrays. Without `terminated`, the stored flag stays. It gets
+            only the relabelled rows: `achieved` is from their own `next_obs`, `desired` is their
+            new goal, and `rows` is a `Batch` of them, with that goal but their stored reward. It is
+            called on the buffer's `sample_device`, without the buffer's lock.
         strategy: Which step of the row's stretch gives the goal: this or a later one (`"future"`),
-            the last (`"final"`), or any (`"episode"`).
+            the last (`"final"`), or any (`"episode"`). The choice among them is uniform.
         share: Of each batch, to relabel.
         achieved: The observation's entry for the goal that was reached.
         desired: Its entry for the goal that was set.

@@ -33,6 +33,10 @@ class Mix(FixedSettings):
     Rows keep their source's weights. Until a source has rows, the others fill in. A batch's keys
     lead `update_priorities`, `get` and `update` to the right source, and mean nothing elsewhere.
 
+    Sharded buffers are refused. A sampler of your own may be a source, and may wrap another `Mix`.
+    Its keys must leave a few of their 63 bits free for the source's number. A key that does not is
+    refused, or on a GPU, where it cannot be checked, becomes -1.
+
     Args:
         sources: Buffers or samplers whose batches have the same fields, shapes and device.
         shares: One number for each, taken in proportion. By default they are equal.

@@ -19,6 +19,9 @@ class Returns(StretchSampler):
     The horizon stops where the row's stretch does, and `discount` says so. `n_step` and `gamma`
     can be assigned at any time, and the buffer's own `gamma` plays no part. Nor does a stored
     `discount`, even one that `update` has changed.
+
+    It follows updates to the stored rewards and flags. On a CPU, a sum of finite rewards that
+    overflows float32 raises.
     """
 
     _DERIVED = (*StretchSampler._DERIVED, "_powers")  # noqa: SLF001

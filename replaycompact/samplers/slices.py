@@ -14,9 +14,16 @@ from .base import StretchSampler
 class Slices(StretchSampler):
     """Batches whose every field is `[batch, length, ...]`: consecutive steps of one env.
 
-    A row is drawn by its mass, and then one of the whole slices that contain it, uniformly. Where
-    its stretch is shorter than `length`, the slice is all of the stretch, and then steps that are
-    not `valid`. Every valid step has the drawn row's weight.
+    A row is drawn by priority, and then one of the whole slices that contain it, uniformly, so a
+    terminal reward's priority counts as any other's does. Rows near a stretch's ends lie in fewer
+    slices, so even with equal priorities the first and last slices are likelier than the rest.
+    Every valid step has the drawn row's weight.
+
+    Where the stretch is shorter than `length`, the slice is all of it. The steps after it are
+    zeros, with weight 0 and key -1, and are not `valid`.
+
+    Each step is stored once, however many slices contain it. With `SharedFrames(stack=1)`, so is
+    the observation that two steps share.
 
     Args:
         across_episodes: Let a slice go on past an episode's end, though never past an evicted row.

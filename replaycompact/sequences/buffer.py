@@ -29,6 +29,11 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
 
     The first `add` fixes the fields' structure, shapes and dtypes.
 
+    A window holds each of its observations once, and a step lies in about
+    `length / (length - overlap)` windows. Each env also has two windows of working memory.
+    `storage_dtypes` narrows float fields other than `state`. A retention policy of your own sees a
+    batch's fields, as `rows.valid`, `rows.reward` and so on.
+
     Args:
         capacity: Windows in all, rounded down to a multiple of `num_envs`.
         length: Steps in a window. An episode's last window may have fewer that are valid.
@@ -91,12 +96,24 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
     ) -> None:
         """Take one step of every env, as `ReplayBuffer.add` does, and store the finished windows.
 
+        A window is finished when it is full, or when its episode ends with steps that no window has
+        yet. Within an episode, each `obs` must be the step before's `next_obs`, bit for bit. If it
+        is not, the buffer takes it for a reset: it closes the window, warns once (on a GPU, at the
+        next `stats()`), and counts it in `stats()["broken_episodes"]`.
+
+        On a GPU this is four launches. It waits only as a masked `ReplayBuffer.add` does, to learn
+        how full the buffer is. That is at most steps while an env is within a few windows of full,
+        and never under `KeepNewest`.
+
         Args:
-            state: The agent's recurrent state before it saw `obs`, as `[envs, ...]` or a tuple
-                or dict of such. A window keeps that of its first step.
-            td_error: The steps' first errors. A window has its own if all of its steps had one.
+            state: The agent's recurrent state before it saw `obs`, as `[envs, ...]` or a tuple or
+                dict of such. A window keeps that of its first step. Pass it always or never. With
+                as many layers as envs, no check can tell that the layers come first.
+            td_error: The steps' first errors. A window has its own if all of its steps had one, and
+                otherwise the largest stored.
             mask: False where an env made no transition. Gymnasium's vector envs by default spend
-                the step after an episode's end on the reset, which must be masked.
+                the step after an episode's end on the reset, which must be masked, or the next
+                window begins with the old episode's last observation.
         """
         values = obs, next_obs, state, action, extras, terminated, truncated, reward
         with self._store.lock:

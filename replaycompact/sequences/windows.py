@@ -28,7 +28,7 @@ class SequenceBatch:
     """
 
     obs: Any  # [batch, length + 1, ...]: before each step, and after the last
-    action: Any
+    action: Any  # [batch, length, ...]
     reward: Tensor  # float32 [batch, length]
     terminated: Tensor  # bool [batch, length]
     truncated: Tensor  # bool [batch, length]
@@ -38,7 +38,7 @@ class SequenceBatch:
     weight: Tensor  # float32 [batch], the importance weight
     key: Tensor  # int64 [batch], for `update_priorities`
     state: Any = field(default_factory=dict)  # [batch, ...], as added with the first step
-    extras: Any = field(default_factory=dict)
+    extras: Any = field(default_factory=dict)  # [batch, length, ...]
 
     def __len__(self) -> int:
         return self.key.shape[0]

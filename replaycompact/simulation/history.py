@@ -167,12 +167,16 @@ class _Frames:
 class HistoryBuffer(_Frames):
     """The last `length` frames of each env. The first `append` fixes their shape and dtype.
 
+    For a dict observation, use one buffer for each entry.
+
     Args:
         backend: `"triton"`, `"numba"` or `"torch"`. By default the device chooses.
     """
 
     def append(self, data: Any, *, mask: Any = None) -> None:
         """Copy in one frame, `[envs, ...]`. An env's first since a reset fills its whole history.
+
+        The gradient is not kept. Frames shift in place, so the time grows with `length`.
 
         Args:
             mask: False where an env takes no frame, and keeps its history as it is.

@@ -48,21 +48,31 @@ def _as_tensor(raw: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> T
 class ShardedReplayBuffer(checks.FixedSettings):
     """A `ReplayBuffer` that is spread over Ray actors, and sampled as one.
 
-    Pass it to tasks and actors. Each copy is a handle on the same shards, with its own envs,
-    n-step returns, random stream and `beta`. The shards live until `close()`, until every handle
-    is gone, or until the process that made them ends.
+    Pass it to tasks and actors. Each copy is a handle on the same shards, with its own envs, n-step
+    returns, random stream and `beta`. The shards live until `close()`, until every handle is gone,
+    or until the process that made them ends.
+
+    The first rows from any handle fix the fields for all. A handle deals its rows evenly over the
+    shards. A row without a `td_error` takes the largest measured error of all shards, as the handle
+    knew it up to about a second ago, or at its last `flush()`.
 
     Args:
         capacity: Rows in all, rounded down to a multiple of `num_shards`.
+        num_shards: At most 1,024.
         num_envs: The envs that each handle adds for.
         device: Where each shard keeps its rows. `"cuda"` asks Ray for a GPU for each.
-        sample_device: Where batches are served.
+        sample_device: Where batches are served. Rows travel through host memory.
         folder: Where each shard keeps its rows in scratch files, on its own machine.
-        write_batch: The most rows that a handle gathers before it sends them.
-        max_in_flight: The most unanswered writes from one handle to one shard.
-        prefetch: Batches to fetch at a time, ahead of their use. With 0, each is drawn on demand.
-        timeout: Seconds without an answer after which a call raises `TimeoutError`.
-        shard_options: Ray's actor options, for all shards or in a list for each.
+        write_batch: The most rows that a handle gathers before it sends them. A write is also held
+            to 8 MB and an eighth of a shard.
+        max_in_flight: The most unanswered writes from one handle to one shard, up to 32. Beyond it,
+            `add` waits.
+        prefetch: Batches to fetch at a time, ahead of their use, within 8 MB. With 0, each is drawn
+            on demand.
+        timeout: Seconds without an answer after which a call raises `TimeoutError`. It must cover a
+            shard's save, and the kernels' first compilation.
+        shard_options: Ray's actor options, for all shards or in a list for each. Shards are spread
+            over the nodes and restart without limit, unless these say otherwise.
 
     The other arguments are `ReplayBuffer`'s.
     """
@@ -202,6 +212,11 @@ class ShardedReplayBuffer(checks.FixedSettings):
     ) -> Batch:
         """Draw from the shards that are up, with the probabilities and weights of one buffer.
 
+        Each shard gives its share of the total priority, to within a row, and the batch is
+        shuffled. A prefetched batch was drawn at most `2 * prefetch` batches or 2 s ago. Its rows
+        may have been evicted since, and updates to those are dropped and counted. A change of batch
+        size discards prefetched batches, and a change of `beta` applies at once.
+
         Args:
             beta: The weights' exponent for this call, in place of `buffer.beta`.
             out: An earlier batch of this size, to fill instead of returning a new one.
@@ -279,6 +294,10 @@ class ShardedReplayBuffer(checks.FixedSettings):
 
         It replaces the folder's last one only once it is whole. A shard that dies from now on
         restarts from it.
+
+        It holds what this handle has added and what others have flushed, but no steps that wait for
+        their n-step return. Each shard writes an ordinary checkpoint, and answers nothing else
+        meanwhile. This waits for a shard that is down, and raises if one dies during it.
         """
         with self._turn():
             self.flush()

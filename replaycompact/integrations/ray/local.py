@@ -41,6 +41,9 @@ def loopback_only() -> Iterator[None]:
 def local_cluster(**options: Any) -> Iterator[None]:
     """Run Ray on loopback, with no dashboard and no usage reports, and stop it at the end.
 
+    Use it as `with local_cluster():`. It contacts no other address. Ray's API server is off too,
+    since it would ask cloud metadata addresses where it runs, so `ray.util.state` does not work.
+
     Args:
         options: For `ray.init`. The object store has 256 MB unless they say otherwise.
     """
