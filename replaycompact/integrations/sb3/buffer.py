@@ -161,6 +161,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         self._folder = None if folder is None else str(disk.FileAllocator(folder).folder)
         probe = self._probe(self._options, 0 if seed is None else seed)
         self._row_bytes = stock.held_bytes(probe, self._capacity)
+        options.warn_of_wrong_dim(probe.frames, observation_space)
         self._history = steps.History()
         # Each live batch's feedback, by the id of its keys. It refers back to this buffer, so a
         # strong reference would keep a discarded buffer's memory until the next collection.
@@ -210,12 +211,17 @@ class PrioritizedReplayBuffer(StockAttributes):
 
         Steps are gathered, and written once for each draw. After you first read `store`, each is
         written at once, which is a little slower. `flush()` lets the gathering go on.
+
+        With `n_steps` of 1, the agent discounts by its own `gamma`, and the store's plays no part.
         """
         # The caller may keep it and look at any time, so from now on no step may wait.
         return self._writer.stop_gathering()
 
     def flush(self) -> ReplayBuffer:
-        """`store` with every step so far, for use at once. Later steps may wait to be written."""
+        """The `rc.ReplayBuffer` inside, with every step so far, as for `stats()` or `nbytes`.
+
+        Later steps may wait to be written, so call this again each time that you look.
+        """
         return self._writer.flush()
 
     @cached_property
@@ -245,6 +251,12 @@ class PrioritizedReplayBuffer(StockAttributes):
             )
         except MemoryError as error:
             add_note(error, "The capacity is the agent's buffer_size.")
+            if self._options["frames"] is None and options.images(self.observation_space):
+                add_note(
+                    error,
+                    "To store each frame of a stack of 4 once, and compressed, pass "
+                    "replay_buffer_kwargs={'frames': {'stack': 4, 'compress': True}}.",
+                )
             raise
         if self._saved is not None:
             self._load(replay, self._saved)

@@ -25,9 +25,10 @@ class PrioritizedReplayCallback(BaseCallback):
 
     - It converts one of SB3's own buffers, as after `load_replay_buffer` or RL Zoo's `-i`, with the
       agent's `replay_buffer_kwargs`. A subclass of one is refused.
-    - It passes on the agent's `gamma`, and its `n_steps` if that is above 1, though SB3 still warns
-      that it ignores `n_steps`. If the buffer already holds returns of other values, as a loaded
-      one may, `learn()` stops with an error. Without the callback, the buffer's values are used.
+    - For n-step returns, it passes on the agent's `gamma`, and its `n_steps` if that is above 1,
+      though SB3 still warns that it ignores `n_steps`. If the buffer already holds returns of other
+      values, as a loaded one may, `learn()` stops with an error. Without the callback, the buffer's
+      values are used.
     - It ends the running episodes if `learn()` has reset the envs. The buffer alone misses a reset
       to exactly the last observation, and an n-step return would then span it.
 

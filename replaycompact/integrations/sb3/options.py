@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 
 from ...base import checks
 from ...frames.options import SharedFrames
@@ -51,6 +54,12 @@ def policy(name: str, value: Any, **defaults: Any) -> Any:
     It has those `defaults` that its kind takes.
     """
     kinds = {kind.__name__: kind for kind in _KINDS[name]}
+    if isinstance(value, str):
+        kind = value if value in kinds else next(iter(kinds))
+        raise TypeError(
+            f"{name} is {value!r}. Pass a dict such as {{'kind': {kind!r}}}, whose kind is one of "
+            f"{list(kinds)}, or an object such as rc.{kind}()."
+        )
     if value is not None and not isinstance(value, Mapping):
         return value
     if name == "retention" and not value:
@@ -76,6 +85,28 @@ def shared_frames(frames: Any, optimize_memory_usage: bool) -> Any:
     if "stack" not in frames or frames.keys() - known:
         raise TypeError(f"frames is {frames!r}. Pass 'stack', and any of {known[1:]}.")
     return SharedFrames(**frames)
+
+
+def images(space: spaces.Space) -> dict[str, tuple[int, ...]]:
+    """The shape of each image in an observation, by its key in a Dict space."""
+    parts: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {"": space}
+    return {key: part.shape for key, part in parts.items() if is_image_space(part)}
+
+
+def warn_of_wrong_dim(frames: SharedFrames | None, space: spaces.Space) -> None:
+    """An env's stacks are channel-last, so `dim=-1` looks right, and 84 is a multiple of 4."""
+    if frames is None or frames.stack == 1 or frames.dim % 3 == 0:
+        return
+    for key, shape in images(space).items():
+        shared = frames.keys is None or key in frames.keys
+        if shared and shape[0] % frames.stack == 0 and shape[0] < min(shape[1:]):
+            warnings.warn(
+                f"frames has dim={frames.dim}, but the buffer's images are channel-first, "
+                f"{list(shape)}, since SB3 transposes them. Few frames would be shared, and the "
+                "buffer would hold fewer transitions. Leave dim at 0.",
+                stacklevel=3,
+            )
+            return
 
 
 def storage_for(agent_device: torch.device, capacity: int, row_bytes: int) -> torch.device:

@@ -319,6 +319,23 @@ def test_a_buffer_that_cannot_fit_is_refused_in_sb3s_terms():
         play([PrioritizedReplayBuffer(10**5, frames, BOX, "cpu")], 1)
 
 
+@pytest.mark.parametrize("frames", [None, {"stack": 4}])
+def test_images_that_cannot_fit_are_pointed_to_shared_frames(frames):
+    stacks = spaces.Box(0, 255, (4, 500, 500), np.uint8)
+    with pytest.raises(MemoryError) as caught:
+        PrioritizedReplayBuffer(10**8, stacks, BOX, "cpu", frames=frames).flush()
+    assert ("{'frames': {'stack': 4" in " ".join(caught.value.__notes__)) == (frames is None)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [("retention", "KeepNewest", "KeepNewest"), ("priority", "per", "Proportional")],
+)
+def test_a_policy_given_by_its_name_alone_is_shown_the_dict(name, value, kind):
+    with pytest.raises(TypeError, match=f"{name} is '{value}'.*'kind': '{kind}'"):
+        PrioritizedReplayBuffer(10, BOX, BOX, "cpu", **{name: value})
+
+
 def test_another_number_of_envs_needs_a_new_buffer(tmp_path):
     model = agent(make_vec_env("Pendulum-v1", 2)).learn(16)
     with pytest.raises(AssertionError, match="number of environments"):

@@ -1,5 +1,7 @@
 """`frames=` and `optimize_memory_usage`, on observations that are cheaper than Atari's."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -104,3 +106,27 @@ def test_the_choice_of_device_counts_the_pool(monkeypatch):
     frames = {"stack": 4, "compress": True, "max_bytes": 500_000}
     assert PrioritizedReplayBuffer(1000, images, BOX, frames=frames).store.frames.compress
     assert asked[1][1] * asked[1][2] == pytest.approx(500_000, rel=0.2)
+
+
+FIRST, LAST = (spaces.Box(0, 255, shape, np.uint8) for shape in [(4, 84, 84), (84, 84, 4)])
+BOTH = spaces.Dict(first=FIRST, last=LAST)
+
+
+@pytest.mark.parametrize(
+    ("space", "frames", "warns"),
+    [
+        (FIRST, {"dim": -1}, True),
+        (FIRST, {"dim": 2}, True),
+        (BOTH, {"dim": -1}, True),
+        (FIRST, {}, False),
+        (FIRST, {"dim": -3}, False),
+        (FIRST, {"dim": -1, "stack": 1}, False),
+        (LAST, {"dim": -1}, False),
+        (BOTH, {"dim": -1, "keys": ["last"]}, False),
+    ],
+)
+def test_the_envs_dim_for_images_that_sb3_has_transposed_warns(space, frames, warns):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        PrioritizedReplayBuffer(80, space, BOX, "cpu", frames={"stack": 4} | frames)
+    assert sum("Leave dim at 0" in str(each.message) for each in caught) == warns
