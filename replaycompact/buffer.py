@@ -129,7 +129,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             capacity: By default, the least that holds the dataset.
             like: A buffer whose dtypes, devices, `n_step` and `gamma` to take, so that the two can
                 be mixed.
-            options: As for the constructor. They go before those of `like`.
+            options: As for the constructor. They override those of `like`.
         """
         if like is not None:
             on_disk = {} if options.get("folder") is None else {"device": "cpu"}

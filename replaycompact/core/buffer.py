@@ -365,7 +365,10 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
 
     @property
     def nbytes(self) -> int:
-        """All the memory and files held, with unfinished rows. Rows count from the first `add`."""
+        """All the memory and files held, including the room for transitions that are yet to come.
+
+        That room counts from the first `add`, or from `from_env`. Compressed frames add to it.
+        """
         held = self._intake.collector.arrays().values() if self._intake.collector else ()
         return self._store.nbytes + sum(array.nbytes for array in held)
 

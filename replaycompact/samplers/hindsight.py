@@ -35,9 +35,10 @@ class Hindsight(StretchSampler):
     Args:
         compute_reward: `(achieved, desired, rows)` to the reward, or to the reward and
             `terminated`, as tensors or arrays. Without `terminated`, the stored flag stays. It gets
-            only the relabelled rows: `achieved` is from their own `next_obs`, `desired` is their
-            new goal, and `rows` is a `Batch` of them, with that goal but their stored reward. It is
-            called on the buffer's `sample_device`, without the buffer's lock.
+            only the relabelled rows, all at once and as tensors: `achieved` is from their own
+            `next_obs`, `desired` is their new goal, and `rows` is a `Batch` of them, with that goal
+            but their stored reward. It is called on the buffer's `sample_device`, without the
+            buffer's lock.
         strategy: Which step of the row's stretch gives the goal: this or a later one (`"future"`),
             the last (`"final"`), or any (`"episode"`). The choice among them is uniform.
         share: Of each batch, to relabel.
