@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Literal
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,9 +16,6 @@ from .kernels.state import MAGNITUDE, State
 
 Run = int | Literal["episode"] | None
 _OPTIONS = "fraction", "recent", "run", "half_life"
-
-# The stores whose policy has been seen to read errors. Nothing else tells for a user's own.
-_RANKED_BY_ERROR: WeakSet[State] = WeakSet()
 
 
 class Rows:
@@ -40,13 +36,13 @@ class Rows:
     @cached_property
     def error(self) -> Tensor:
         """float32: the last |TD error|, or the one that an unmeasured row was given."""
-        _RANKED_BY_ERROR.add(self._state)
+        self._state.ranked_by_error = True
         return (by_lane(self._state, self._state.errors) & MAGNITUDE).view(torch.float32)
 
     @cached_property
     def measured(self) -> Tensor:
         """bool: whether the error is the row's own."""
-        _RANKED_BY_ERROR.add(self._state)
+        self._state.ranked_by_error = True
         return by_lane(self._state, self._state.errors) >= 0
 
     @cached_property
@@ -228,7 +224,7 @@ def is_ring(retention: Retention) -> bool:
 
 def reads_errors(retention: Retention, state: State) -> bool:
     """Whether it ranks these rows by their errors. A user's own shows that at a compaction."""
-    return getattr(retention.score, "__func__", None) is KeepTop.score or state in _RANKED_BY_ERROR
+    return getattr(retention.score, "__func__", None) is KeepTop.score or state.ranked_by_error
 
 
 def run_of(retention: Retention) -> Run:

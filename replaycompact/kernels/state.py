@@ -108,6 +108,8 @@ class State:
         self.counters = zeros(OVERFLOWS + 1, torch.int64, device)
         self.params = zeros(BETA + 1, torch.float64, device)  # mass = (max(e, floor) + eps)^alpha
 
+        # Set when a policy reads `errors`. For a user's own policy, nothing else tells.
+        self.ranked_by_error = False
         self.workspace, self.journal = Workspace(), journal or Journal()
         self.prepared: Any = None  # whatever the back end derives from the above
 
@@ -156,7 +158,7 @@ class Write(NamedTuple):
     order: Tensor | None = None
     # int32 `[steps]`: the largest of `State.errors` before each step. None asks the tree.
     peaks: Tensor | None = None
-    # The last column, if its source is the bool `terminated`. It stores 0 there, else `gamma`.
+    # The column, if any, whose source is the bool `terminated`. It gets 0 there, else `gamma`.
     discount_column: int = -1
     gamma: float = 0.0
     # A promise that there is one step and all its sources are contiguous, so no strides are read.

@@ -1,5 +1,8 @@
 """Copying the rows of one field, which every kernel that touches payload does alike."""
 
+import math
+from functools import lru_cache
+
 import triton
 import triton.language as tl
 
@@ -14,6 +17,15 @@ _WHOLE = tl.constexpr(((0,),))
 def stripes_for(tiles: int, widest: int) -> int:
     """How many programs share a tile of rows: enough that a few wide rows fill a GPU."""
     return max(1, min(cdiv(widest, 2 * _TILE.value), 2048 // tiles))
+
+
+@lru_cache(maxsize=256)
+def shapes_of(
+    places: tuple[tuple[int, int], ...], row_bytes: int, misalignments: tuple[int, ...]
+) -> tuple[tuple[int, int, int], ...]:
+    """Each column's bytes, the alignment that its copies can count on, and its offset in a row."""
+    pairs = zip(places, misalignments, strict=True)
+    return tuple([(n, math.gcd(16, n, offset, row_bytes, at), offset) for (offset, n), at in pairs])
 
 
 @versions.triton().constexpr_function
