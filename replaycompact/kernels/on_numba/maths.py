@@ -98,14 +98,14 @@ def min_of_16(_: Any, pointer: Any, floor: Any, otherwise: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def compare_64(_: Any, pointer: Any, start: Any, relation: Any, bound: Any) -> Any:
-    """A word whose bit i says whether `pointer[start + i]` stands in that relation to `bound`."""
+    """A word whose bit i says whether unsigned `pointer[start + i]` so relates to `bound`."""
 
     def build(context: Any, builder: Any, _: Any, args: Any) -> Any:
         values = _load(builder, builder.gep(args[0], [args[1]]), 64)
         flags = builder.icmp_unsigned(relation.literal_value, values, _splat(builder, args[3], 64))
         return builder.bitcast(flags, _I64)
 
-    return types.int64(types.CPointer(types.uint64), types.int64, relation, types.uint64), build
+    return types.int64(pointer, types.int64, relation, pointer.dtype), build
 
 
 @intrinsic

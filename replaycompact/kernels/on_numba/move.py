@@ -24,6 +24,7 @@ from .threads import parallel
 from .translate import helper, subroutine
 
 _AHEAD = 2048  # bytes of rows that are fetched before their turn
+_PARTS = 6  # sweeps that take turns in a long lane
 _SLICES = 1024  # tasks to a lane, so that threads can share even a single long one
 _LANES, _TILE = 128, 1024  # the lanes and the pairs that a time-major move takes at once
 _LARGE = 1 << 22  # bytes, beyond which the rows that move would only flush the cache
@@ -70,23 +71,29 @@ def _move_runs(
         if run == 8:
             return _move_dense(lane, 8, how, holes, movers, count)
         return _move_dense(lane, run, how, holes, movers, count)
-    ahead = max(1, min(_AHEAD // run, 24))
-    for i in range(-ahead, count):
-        if i + ahead < count:
-            prefetch_bytes(lane + movers[i + ahead] * stride, run)
-            if how == _STREAM:
-                prefetch_edges(lane + holes[i + ahead] * stride, run)
-            else:
-                prefetch_bytes(lane + holes[i + ahead] * stride, run)
-        if i < 0:
-            continue
-        hole, mover = lane + holes[i] * stride, lane + movers[i] * stride
-        if how == _STREAM:
-            stream_bytes(hole, mover, run)
-        elif how == _COPY:
-            copy_bytes(hole, mover, run)
-        else:
-            exchange_bytes(hole, mover, run)
+    # Memory serves several sweeps at once faster than one, so the pairs are cut into parts that
+    # take turns. Wide rows, and rows with gaps between them, gain nothing from it.
+    part, ahead = count, max(1, min(_AHEAD // run, 24))
+    if run == stride and run <= 1024 and count >= 512:
+        part, ahead = (count + _PARTS - 1) // _PARTS, max(1, ahead // 3)
+    for turn in range(-ahead, part):
+        i = turn
+        while i - turn < count:
+            if turn + ahead < part and i + ahead < count:
+                prefetch_bytes(lane + movers[i + ahead] * stride, run)
+                if how == _STREAM:
+                    prefetch_edges(lane + holes[i + ahead] * stride, run)
+                else:
+                    prefetch_bytes(lane + holes[i + ahead] * stride, run)
+            if turn >= 0 and i < count:
+                hole, mover = lane + holes[i] * stride, lane + movers[i] * stride
+                if how == _STREAM:
+                    stream_bytes(hole, mover, run)
+                elif how == _COPY:
+                    copy_bytes(hole, mover, run)
+                else:
+                    exchange_bytes(hole, mover, run)
+            i += part
 
 
 @parallel(COMPACTION)

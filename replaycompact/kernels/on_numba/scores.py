@@ -103,11 +103,14 @@ def threshold_of(
         for i in range(count):
             bins[(values[i] - low) >> shift] += 1
         top, need = pick(bins, top, need)
-        left = 0
-        for i in range(count):
-            value = values[i]
-            spare[left] = value
-            left += np.int64((value - low) >> shift) == top
+        low += np.uint64(top) << shift
+        high, left = low + min((np.uint64(1) << shift) - np.uint64(1), high - low), 0
+        for i in range(0, count, 64):
+            outside = compare_64(values, i, "<", low) | compare_64(values, i, ">", high)
+            within = first_bits(count - i) & ~outside
+            while within:
+                spare[left] = values[i + lowest_bit(within)]
+                within, left = within & (within - 1), left + 1
         values, count = spare, left
 
 
