@@ -96,7 +96,7 @@ class TransitionIntake:
         if self._plain:
             return store.write(self._as_write(sources, None, td_error, mask, contiguous))
         self.check_rewards(sources[-1], mask)
-        step = self._as_write(sources, None, td_error, mask)
+        step = self._as_write(sources, None, td_error, mask, contiguous and store.codec is None)
         if store.keeps_all:
             return write_whole(store, self.collector, 1, self._add, step)
         self._add(step)
@@ -192,7 +192,7 @@ class TransitionIntake:
         contiguous: bool = False,
     ) -> Write:
         if self.collector is not None:
-            return Write(sources, steps, td_error, mask)
+            return Write(sources, steps, td_error, mask, contiguous=contiguous)
         # The kernel makes the last column, the discount, from the terminated flag.
         sources.append(sources[_TERMINATED])
         gamma = self.settings.gamma

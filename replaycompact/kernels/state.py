@@ -163,11 +163,16 @@ class Write(NamedTuple):
     gamma: float = 0.0
     # A promise that there is one step and all its sources are contiguous, so no strides are read.
     contiguous: bool = False
+    # Each source's `strides`, end to end, which saves reading them if they serve many writes.
+    known_strides: Sequence[int] = ()
 
     def strides(self, source: Tensor) -> tuple[int, int]:
         """A source's bytes from env to env and from step to step."""
         strides, unit = source.stride(), source.itemsize
         return strides[0] * unit, 0 if self.steps is None else strides[1] * unit
+
+    def all_strides(self) -> list[int]:
+        return [stride for source in self.sources for stride in self.strides(source)]
 
     def part(self, start: int, stop: int) -> Write:
         """Some steps of a write whose `order` is a mask."""

@@ -64,7 +64,8 @@ class NStepCollector:
         p.powers.copy_(p.powers.new_tensor([gamma**k for k in range(n + 1)]))
         # The store reads finished rows straight from their cells, where `order` marks them.
         sources = [*[held.expand(envs, n, -1) for held in p.held], p.returns, p.discounts]
-        self._finished = Write(sources, n, p.errors.view(torch.float32), p.order)
+        finished = Write(sources, n, p.errors.view(torch.float32), p.order)
+        self._finished = finished._replace(known_strides=finished.all_strides())
         self._all_false = make(torch.bool, envs)
         # A step of a run takes up to `n` rows' memory in each lane: see `RunPlan`.
         columns = min(n, envs) if device.type == "cpu" else n
@@ -73,10 +74,11 @@ class NStepCollector:
     def add(self, sink: RowSink, step: Write) -> None:
         """`step.sources` has each column of a row but the last, the discount."""
         *held, reward = step.sources
-        ends = held[HELD_TERMINATED].contiguous(), held[HELD_TRUNCATED].contiguous()
+        ends = held[HELD_TERMINATED], held[HELD_TRUNCATED]
+        if not step.contiguous:
+            reward, ends = reward.contiguous(), (ends[0].contiguous(), ends[1].contiguous())
         sink.begin_write()
-        waiting = Write(held, None, step.errors, step.order)
-        self._kernels.fold(self.pending, waiting, reward.contiguous(), ends)
+        self._kernels.fold(self.pending, Write(held, *step[1:]), reward, ends)
         release(sink, self._finished, 1, masked=step.order is not None)
 
     def extend(self, sink: RowSink, steps: Write) -> None:

@@ -18,6 +18,8 @@ from .pending import Pending, RunPlan
 BUNDLE = Bundle("nstep", __name__)
 _BLOCK = 256  # envs
 _NO_ROW = -1  # the origin in a column that a lane has no row for, which `pick` skips
+_COLUMNS = 15  # where the fields begin in the job of `_fold`
+_data_ptr = Tensor.data_ptr
 
 
 def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Tensor]) -> None:
@@ -26,7 +28,7 @@ def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Te
         arrays = [p.rewards, p.errors, p.heads, p.counts, p.powers, p.returns, p.discounts, p.order]
         p.prepared = (
             [p.n, *[array.data_ptr() for array in arrays]],
-            [(h.data_ptr(), _cell_stride(h), h.shape[2]) for h in p.held],
+            [word for held in p.held for word in _column(held)],
             p.envs * (256 + sum(held.shape[2] for held in p.held)),
         )
     own, columns, work = p.prepared
@@ -34,10 +36,16 @@ def fold(pending: Pending, step: Write | None, reward: Tensor, ends: Sequence[Te
     if step is None:
         job += (0, 0, 0)
     else:
-        job += (address_of(step.errors), address_of(step.order), len(columns))
-        for column, source in zip(columns, step.sources, strict=True):
-            job += (*column, source.data_ptr(), step.strides(source)[0])
+        job += (address_of(step.errors), address_of(step.order), len(p.held), *columns)
+        job[_COLUMNS + 3 :: 5] = map(_data_ptr, step.sources)
+        if not step.contiguous:
+            job[_COLUMNS + 4 :: 5] = [step.strides(source)[0] for source in step.sources]
     _fold(p.envs, work, job)
+
+
+def _column(held: Tensor) -> tuple[int, int, int, int, int]:
+    """What `_hold` reads of a field. The last two are its source's address and stride."""
+    return held.data_ptr(), _cell_stride(held), held.shape[2], 0, held.shape[2]
 
 
 def _cell_stride(held: Tensor) -> int:
@@ -57,25 +65,28 @@ def _discounted(
     """The return over `count` of a lane's cells, from this one on."""
     total = 0.0
     for k in range(count):
-        total += powers[k] * rewards[lane + _wrap(cell + k, n)]
+        total += powers[k] * rewards[lane + cell]
+        cell = 0 if cell + 1 == n else cell + 1
     return total
 
 
 @helper
-def _hold(column: tuple[int, ...], start: int, count: int, cells: Pointer) -> None:
-    """Copy one field of a block of envs to their `cells`, where a negative cell skips the env.
+def _hold(fields: int, columns: int, start: int, count: int, cells: Pointer) -> None:
+    """Copy the fields of a block of envs to their `cells`, where a negative cell skips the env.
 
     Neighbours that use the same cell take one long copy, and without masks all of them do.
     """
-    held, pitch, size, source, stride = column
     i = 0
     while i < count:
         cell, end = cells[i], i + 1
-        while stride == size and end < count and cells[end] == cell:
+        while end < count and cells[end] == cell:
             end += 1
-        if cell >= 0:
-            to = held + cell * pitch + (start + i) * size
-            copy_bytes(to, source + (start + i) * stride, (end - i) * size)
+        for column in range(columns if cell >= 0 else 0):
+            held, pitch, size, source, stride = words(fields + 8 * 5 * column, 5)
+            env, together = start + i, end - i if stride == size else 1
+            while env < start + end:
+                copy_bytes(held + cell * pitch + env * size, source + env * stride, together * size)
+                env += together
         i = end
 
 
@@ -110,8 +121,8 @@ def _fold(first: int, last: int, job: int) -> None:
                 discounts[lane + cell] = 0.0 if terminated else powers[count - place]
                 order[lane + cell] = place + 1
             heads[env], counts[env] = _wrap(head + finished, n), count - finished
-        for column in range(columns):
-            _hold(words(job + 8 * (15 + 5 * column), 5), start, stop - start, cells)
+        if columns:
+            _hold(job + 8 * _COLUMNS, columns, start, stop - start, cells)
 
 
 def plan_run(

@@ -129,6 +129,16 @@ def fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def add_shared(_: Any, pointer: Any, index: Any, amount: Any) -> Any:
+    """`pointer[index] += amount`, for an integer that other threads add to as well."""
+
+    def build(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.atomic_rmw("add", builder.gep(args[0], [args[1]]), args[2], "monotonic")
+
+    return types.void(pointer, types.int64, pointer.dtype), build
+
+
+@intrinsic
 def _call(_: Any, kernel: Any, begin: Any, end: Any, job: Any) -> Any:
     def build(context: Any, builder: Any, _: Any, args: Any) -> None:
         shape = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3)

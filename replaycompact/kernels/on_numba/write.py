@@ -22,8 +22,9 @@ from ..state import (
 from .bundles import ROWS
 from .header import Store, header, unpack
 from .machine import Pointer, at, copy_bytes, on_stack, words
-from .threads import is_last, parallel
-from .translate import helper
+from .maths import compare_64, lowest_bit
+from .threads import add_shared, is_last, parallel
+from .translate import helper, subroutine
 from .tree import FAN, mass_of, params_of, peak_of, refresh, touch
 
 Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
@@ -40,8 +41,7 @@ def write(state: State, write: Write) -> None:
     job += 0 if errors is None else errors.data_ptr(), 0 if peaks is None else peaks.data_ptr()
     job += count, write.contiguous, *map(_data_ptr, write.sources)
     if not write.contiguous:
-        for source in write.sources:
-            job += write.strides(source)
+        job += write.known_strides or write.all_strides()
     _write(count, count * state.row_bytes, job)
 
 
@@ -54,10 +54,19 @@ def _bits(gamma: float) -> int:
 def _wanted(orders: Orders, start: int, stop: int, numbers: Pointer, places: Pointer) -> int:
     """List the rows of a block that are not skipped, and each one's place in its lane's write.
 
-    Masks are unpredictable, and with n-step returns they skip most rows, so this has no branches.
+    Masks are unpredictable, so no branch here depends on a single row.
     """
     address, itemsize, steps = orders
-    count, step = 0, start % steps
+    count = 0
+    # n-step returns skip all but one row in n.
+    while itemsize == 4 and start + 64 <= stop:
+        marked = compare_64(at(address, np.uint32), start, "!=", 0)
+        while marked:
+            number, marked = start + lowest_bit(marked), marked & (marked - 1)
+            numbers[count], places[count] = number, at(address, np.int32)[number] - 1
+            count += 1
+        start += 64
+    step = start % steps
     for number in range(start, stop):
         if itemsize == 4:
             order = at(address, np.int32)[number]
@@ -72,7 +81,7 @@ def _wanted(orders: Orders, start: int, stop: int, numbers: Pointer, places: Poi
 
 @helper
 def _env_of(number: int, steps: int) -> Any:
-    return np.int64(number if steps == 1 else np.uint32(number) // np.uint32(steps))
+    return number if steps == 1 else np.int64(np.uint32(number) // np.uint32(steps))
 
 
 @helper
@@ -82,13 +91,15 @@ def _slot(s: Store, env: int, place: int) -> int:
 
 @parallel(ROWS)
 def _write(first: int, last: int, job: int) -> None:
-    """Copy these rows. The last thread to finish gives all of them their keys and masses."""
+    """Copy these rows. The last thread to finish advances the lanes and refreshes the tree."""
     orders = words(job, 3)
     h, discount_column, gamma, errors, peaks, _, contiguous = words(job + 8 * 3, 7)
     s, steps, sources = unpack(h), orders[2], at(job + 8 * 10, np.int64)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
+    in_step = steps == 1 and (orders[0] | errors | peaks) == 0 and _in_step(s)
     for start in range(first, last, _BLOCK):
-        for i in range(_wanted(orders, start, min(start + _BLOCK, last), numbers, places)):
+        count = _wanted(orders, start, min(start + _BLOCK, last), numbers, places)
+        for i in range(count):
             env = _env_of(numbers[i], steps)
             step, slot = numbers[i] - env * steps, _slot(s, env, places[i])
             if slot >= s.slots:
@@ -105,8 +116,21 @@ def _write(first: int, last: int, job: int) -> None:
                     at(to, np.int32)[0] = 0 if at(source, np.uint8)[0] else gamma
                 else:
                     copy_bytes(to, source, size)
+        if not in_step:
+            _label(job, first, last, numbers, places, count)
     if is_last(job + 8 * 8, last - first):
-        _commit(h, orders[0], orders[1], steps, errors, peaks)
+        _commit(h, in_step)
+
+
+@helper
+def _peak(s: Store) -> np.int32:
+    return peak_of(s.peaks + 4 * s.levels[s.depth - 1])
+
+
+@helper
+def _inherited(peak: Any) -> int:
+    """The bits of an unmeasured row's error."""
+    return (ONE if peak < 0 else peak) | UNMEASURED
 
 
 @helper
@@ -119,7 +143,7 @@ def _in_step(s: Store) -> bool:
 
 
 @helper
-def _commit_slot(s: Store, bits: int) -> int:
+def _label_slot(s: Store, bits: int) -> int:
     """The usual step: its rows are neighbours with one error, so this is a few vector loops."""
     first, key = _slot(s, 0, 0) * s.envs, s.counts[0] * s.envs
     mass, queued = mass_of(params_of(s), bits), 0
@@ -134,39 +158,73 @@ def _commit_slot(s: Store, bits: int) -> int:
     return queued
 
 
-@helper
-def _commit(h: int, order: int, itemsize: int, steps: int, errors: int, peaks: int) -> None:
-    """Give the copied rows their keys and masses, and advance the lanes."""
-    s, orders = unpack(h), (order, itemsize, steps)
-    numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
-    peak = peak_of(s.peaks + 4 * s.levels[s.depth - 1])
-    queued, known, mass = 0, INFINITY, np.float32(0)
-    left = s.envs * steps
-    if steps == 1 and not (order or errors or peaks) and _in_step(s):
-        queued, left = _commit_slot(s, (ONE if peak < 0 else peak) | UNMEASURED), 0
-    for start in range(0, left, _BLOCK):
-        stop = min(start + _BLOCK, s.envs * steps)
-        for i in range(_wanted(orders, start, stop, numbers, places)):
-            env = _env_of(numbers[i], steps)
-            slot = _slot(s, env, places[i])
-            if slot >= s.slots:
-                s.counters[OVERFLOWS] += 1
-                continue
-            given = at(errors, np.int32)[numbers[i]] if errors else NO_ERROR
-            bits = given & MAGNITUDE
-            if bits >= INFINITY:
-                if given != NO_ERROR:
-                    s.counters[NONFINITE] += 1
-                bits = at(peaks, np.int32)[numbers[i] - env * steps] if peaks else peak
-                bits = (ONE if bits < 0 else bits) | UNMEASURED
-            if bits != known:
-                known, mass = bits, mass_of(params_of(s), bits)
-            position = slot * s.envs + env
-            at(s.keys, np.int64)[position] = (s.counts[env] + places[i]) * s.envs + env
-            at(s.errors, np.int32)[position] = bits
-            at(s.masses, np.float32)[position] = mass
-            queued = touch(s, position, queued)
+@subroutine
+def _label(job: int, first: int, last: int, numbers: Pointer, places: Pointer, count: int) -> None:
+    """Give a block's rows their keys and masses, and count them in `taken`.
+
+    `first` and `last` bound all the rows of this thread.
+    """
+    steps, h, _, _, errors, peaks = words(job + 8 * 2, 6)
+    s = unpack(h)
+    peak, known, mass = _peak(s), INFINITY, np.float32(0)
+    # Other threads may have rows of these two lanes too.
+    low, high = _env_of(first, steps), _env_of(last - 1, steps)
+    lows = highs = nonfinite = 0
+    for i in range(count):
+        env = _env_of(numbers[i], steps)
+        if env == low:
+            lows += 1
+        elif env == high:
+            highs += 1
+        else:
             s.taken[env] += 1
+        slot = _slot(s, env, places[i])
+        if slot >= s.slots:
+            continue
+        given = at(errors, np.int32)[numbers[i]] if errors else NO_ERROR
+        bits = given & MAGNITUDE
+        if bits >= INFINITY:
+            nonfinite += given != NO_ERROR
+            bits = _inherited(at(peaks, np.int32)[numbers[i] - env * steps] if peaks else peak)
+        if bits != known:
+            known, mass = bits, mass_of(params_of(s), bits)
+        position = slot * s.envs + env
+        at(s.keys, np.int64)[position] = (s.counts[env] + places[i]) * s.envs + env
+        at(s.errors, np.int32)[position] = bits
+        at(s.masses, np.float32)[position] = mass
+    if lows:
+        add_shared(s.taken, low, lows)
+    if highs:
+        add_shared(s.taken, high, highs)
+    if nonfinite:
+        add_shared(s.counters, NONFINITE, nonfinite)
+
+
+@helper
+def _touch_taken(s: Store) -> int:
+    """Queue the parents of the `taken` rows, and count those that had no room."""
+    queued, node = 0, -1
+    for env in range(s.envs):
+        slot, taken = _slot(s, env, 0), s.taken[env]
+        if not s.ring and taken > s.slots - slot:
+            s.counters[OVERFLOWS] += taken - (s.slots - slot)
+            s.taken[env] = taken = s.slots - slot
+        if taken == 1:  # and most likely beside the row of the lane before
+            position = slot * s.envs + env
+            if position >> 4 != node:
+                queued, node = touch(s, position, queued), position >> 4
+            continue
+        for _ in range(taken):
+            queued = touch(s, slot * s.envs + env, queued)
+            slot = 0 if slot + 1 == s.slots else slot + 1
+    return queued
+
+
+@helper
+def _commit(h: int, in_step: bool) -> None:
+    """Advance the lanes past the copied rows, and bring the tree up to date."""
+    s = unpack(h)
+    queued = _label_slot(s, _inherited(_peak(s))) if in_step else _touch_taken(s)
     for env in range(s.envs):
         s.counts[env] += s.taken[env]
         s.lengths[env] = min(s.lengths[env] + s.taken[env], s.slots)
