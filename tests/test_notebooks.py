@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ import nbformat  # noqa: E402
 from nbformat.v4 import new_code_cell, new_notebook  # noqa: E402
 from PIL import Image  # noqa: E402
 
+from benchmarks.harness import Report  # noqa: E402
 from benchmarks.notebooks import __main__ as runner  # noqa: E402
+from benchmarks.notebooks import memory  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -37,7 +40,9 @@ def plots(notebook):
 
 
 def assert_shows_results(notebook):
-    assert [o.text for o in outputs(notebook) if o.get("name") == "stderr"] == []
+    warned = "".join(o.text for o in outputs(notebook) if o.get("name") == "stderr")
+    # A notebook may be the first to need a kernel.
+    assert [line for line in warned.splitlines() if "is compiling its" not in line] == []
     assert re.search(r"\d", text(notebook)) and not re.search(r"\b(nan|inf)\b", text(notebook))
     assert plots(notebook)
     for plot in plots(notebook):
@@ -75,8 +80,12 @@ def test_it_is_committed_with_its_full_size_results(path):
 
 @each_notebook
 def test_it_runs_at_its_small_size(path, monkeypatch):
-    # These two compile for most of a minute.
-    printed = executed(path, monkeypatch, hidden=("tianshou", "flashbax"))
+    # The first two compile for most of a minute, and TorchRL takes seconds to import.
+    hidden = "tianshou", "flashbax", *["torchrl"] * (path.stem == "memory")
+    printed = executed(path, monkeypatch, hidden)
+    if path.stem == "memory":
+        assert "Skipped torchrl: it is not installed" in printed
+        assert re.search(r"^  Qbert +sb3-extra-buffers +[\d,]+ B +ring", printed, re.MULTILINE)
     if path.stem == "throughput":
         assert re.search(r"^replaycompact( +[\d.]+ [µm]?s){5}$", printed, re.MULTILINE)
         for peer in ("tianshou", "flashbax"):
@@ -90,6 +99,21 @@ def test_throughput_measures_every_peer(monkeypatch):
     printed = executed(ROOT / "notebooks/throughput.ipynb", monkeypatch)
     for peer in ("cpprb", "TorchRL", "Tianshou", "flashbax", "SB3"):
         assert re.search(rf"^{peer}.*?( +[\d.]+ [µm]?s){{5}}$", printed, re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads resident memory from /proc")
+def test_memory_charges_every_library_for_its_fields_and_little_more():
+    for module in ("cpprb", "torchrl", "stable_baselines3"):
+        pytest.importorskip(module)
+    play = memory.Episodes.made_up(envs=8, steps=500, floats=2048, actions=1)
+
+    found = memory.vectors(Report("memory"), play, slots=1000)
+
+    for sizes, fields in zip(found.values(), (16384, 8192, 8192, 4096), strict=True):
+        assert {memory.SB3, memory.CPPRB, memory.TORCHRL, memory.RING} < set(sizes)
+        assert all(0.9 < size / fields < 1.5 for size in sizes.values()), sizes
+        assert sizes[memory.DEFAULT] / sizes[memory.RING] == pytest.approx(8 / 7, rel=0.05)
 
 
 def test_a_rerun_writes_the_notebook_and_its_readme_plot_and_hands_on_warnings(tmp_path, capsys):

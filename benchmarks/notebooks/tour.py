@@ -17,14 +17,14 @@ _FATES = {"stayed": "#9ECAE1", "moved": "#E69F00", "evicted": "#E5E5E5"}
 
 
 def draws(buffer: rc.ReplayBuffer, batch: rc.Batch, *, alpha: float) -> Figure:
-    """How often each stored row was drawn, beside the share that its error is due, and weights."""
+    """How often each transition was drawn, beside the share that its error is due, and weights."""
     keys = buffer.contents().key.sort().values
     errors, rows = buffer.priorities(keys).cpu(), torch.searchsorted(keys, batch.key).cpu()
     due, order = errors**alpha / (errors**alpha).sum() * len(rows), errors.argsort()
     weights = torch.full_like(errors, torch.nan).index_put_((rows,), batch.weight.cpu())
 
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    left.scatter(errors, rows.bincount(minlength=len(keys)), s=10, label="a stored row")
+    left.scatter(errors, rows.bincount(minlength=len(keys)), s=10, label="a transition")
     left.plot(errors[order], due[order], "k", linewidth=1, label=f"due: |error| ^ {alpha}")
     left.set(xlabel="|TD error|", ylabel=f"draws, of {len(rows):,}")
     left.legend(frameon=False)
@@ -75,14 +75,14 @@ def _cell(ax: Axes, slot: int, height: int, score: float, fate: str) -> None:
 
 
 def lives(held: Mapping[str, list[Tensor]], errors: Tensor) -> Figure:
-    """Each row as a line, for as long as it was stored.
+    """Each transition as a line, for as long as it was stored.
 
     Args:
         held: For each policy and each step, the steps at which the rows then stored were added.
         errors: The error of the row added at each step.
     """
     figure, axes = pyplot.subplots(
-        1, len(held), figsize=(10, 3.6), sharey=True, squeeze=False, layout="constrained"
+        1, len(held), figsize=(11, 3), sharey=True, squeeze=False, layout="constrained"
     )
     norm = colors.Normalize(0, float(errors.max()))
     for ax, (policy, steps) in zip(axes[0], held.items(), strict=True):
@@ -91,7 +91,7 @@ def lives(held: Mapping[str, list[Tensor]], errors: Tensor) -> Figure:
             picture[rows.cpu().numpy(), step] = errors[rows].cpu().numpy()
         image = ax.imshow(picture, origin="lower", norm=norm, interpolation="nearest")
         ax.set_xlabel("step")
-        ax.set_title(policy, fontsize=9)
-    axes[0, 0].set_ylabel("step at which the row was added")
+        ax.set_title(policy, fontsize=10)
+    axes[0, 0].set_ylabel("step at which it was added")
     figure.colorbar(image, ax=axes[0], label="|TD error|", shrink=0.8)
     return figure
