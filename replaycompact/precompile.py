@@ -22,7 +22,7 @@ from .sequences import on_numba as sequences
 from .simulation import on_numba as simulation
 
 _FEATURES = nstep, frames, compression, sequences, simulation, samplers
-ALL = bundles.ROWS, bundles.COMPACTION, *[feature.BUNDLE for feature in _FEATURES]
+ALL = bundles.ROWS, bundles.COMPACTION, bundles.RUNS, *[feature.BUNDLE for feature in _FEATURES]
 
 
 def main() -> None:

@@ -88,14 +88,17 @@ def load_feature(package: str, backend: str) -> ModuleType:
 Row = tuple[tuple[tuple[int, int], ...], int]  # `State.columns` and `State.row_bytes`
 
 
-def warm_up(backend: str, state: State, row: Row, packages: Collection[str]) -> None:
+def warm_up(
+    backend: str, state: State, row: Row, packages: Collection[str], *, runs: bool = False
+) -> None:
     """Compile or load the kernels of a store with such rows, and leave the store as it is.
 
     Args:
         packages: The features whose kernels it will call too.
+        runs: Whether it may call `best_of_runs`.
     """
     if backend != "torch":
-        importlib.import_module(f".on_{backend}", __name__).warm_up(state, row, packages)
+        importlib.import_module(f".on_{backend}", __name__).warm_up(state, row, packages, runs)
 
 
 def warm_up_cpu_compaction() -> None:

@@ -151,7 +151,9 @@ class RowStore:
     def warm_up(self, layout: Layout, *packages: str, state: State | None = None) -> None:
         """Compile what such rows will need, and the kernels of the features in `packages`."""
         packages += (self.codec.package,) if self.codec else ()
-        warm_up(self.backend, state or self.state, (layout.places, layout.row_bytes), packages)
+        in_runs = self.codec is not None or run_of(self.retention) not in (None, 1, "episode")
+        row = layout.places, layout.row_bytes
+        warm_up(self.backend, state or self.state, row, packages, runs=in_runs)
 
     def define(self, layout: Layout) -> None:
         """Allocate zeroed rows of this layout. Keys and priorities are left as they are."""

@@ -81,7 +81,7 @@ def test_the_key_covers_every_file_that_a_kernel_is_made_from(copy, monkeypatch)
     files |= {"kernels/state.py", "kernels/on_numba/translate.py", "base/versions.py"}
 
     features = {name for name in files if name.endswith("/on_numba.py")}
-    assert len(features) == len(precompile.ALL) - 2
+    assert len(features) == len(precompile.ALL) - 3
     for name in features:
         module = sys.modules[f"replaycompact.{name.removesuffix('.py').replace('/', '.')}"]
         (copy / name).write_text((copy / name).read_text() + "\n")

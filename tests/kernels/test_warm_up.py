@@ -52,6 +52,7 @@ BUFFERS = {
     "plain": lambda: rc.ReplayBuffer(64, num_envs=2),
     "ring": lambda: rc.ReplayBuffer(64, num_envs=2, retention=rc.KeepNewest()),
     "random": lambda: rc.ReplayBuffer(64, num_envs=2, retention=rc.KeepRandom()),
+    "runs": lambda: rc.ReplayBuffer(64, num_envs=2, retention=rc.KeepTop(run=4)),
     "own policy": lambda: rc.ReplayBuffer(64, num_envs=2, retention=KeepRewards()),
     "n-step": lambda: rc.ReplayBuffer(64, num_envs=2, n_step=3),
     "frames": lambda: rc.ReplayBuffer(64, num_envs=2, frames=rc.SharedFrames(4), n_step=2),
@@ -85,6 +86,7 @@ def test_nothing_is_compiled_after_the_first_add(loads, kind):
     buffer = BUFFERS[kind]()
     add(buffer, 0, mask=[False, False])
     assert ("compaction" in loads) != ("ring" in kind)
+    assert ("runs" in loads) == (kind in ("runs", "frames"))
     with nothing_more(loads):
         live_a_whole_life(buffer)
 

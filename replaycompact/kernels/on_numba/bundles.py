@@ -57,6 +57,7 @@ class Kernel:
 
 ROWS = Bundle("rows")  # what every store does
 COMPACTION = Bundle("compaction")
+RUNS = Bundle("runs")  # for a store that keeps or evicts consecutive rows together
 
 
 def load(*bundles: Bundle) -> None:
@@ -90,7 +91,7 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def warm_up(state: State, row: Row, packages: Collection[str]) -> None:
+def warm_up(state: State, row: Row, packages: Collection[str], runs: bool) -> None:
     """Load the bundles that a store needs. Its sizes and fields make no difference on a CPU."""
-    own = [ROWS] if state.ring else [ROWS, COMPACTION]
+    own = [ROWS] if state.ring else [ROWS, COMPACTION, RUNS] if runs else [ROWS, COMPACTION]
     load(*own, *[load_feature(package, "numba").BUNDLE for package in packages])

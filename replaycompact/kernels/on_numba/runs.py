@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..state import State
-from .bundles import COMPACTION
+from .bundles import RUNS
 from .machine import at, words
 from .threads import parallel
 
@@ -24,7 +24,7 @@ def best_of_runs(state: State, scores: Tensor, length: int) -> Tensor:
     return out
 
 
-@parallel(COMPACTION)
+@parallel(RUNS)
 def _best_of_runs(first: int, last: int, job: int) -> None:
     workers, envs, slots, length, bits, keys, errors, scores, tables, outs = words(job, 10)
     size = 1 << bits

@@ -23,7 +23,7 @@ from .update import find, update
 _META = torch.device("meta")
 
 
-def warm_up(state: State, row: Row, packages: Collection[str]) -> None:
+def warm_up(state: State, row: Row, packages: Collection[str], runs: bool) -> None:
     """The kernels that write are left out: they depend on the arguments of each `add`."""
     if state.device.type == "cuda" and not devices.capturing(state.device):
         launch.announced = False
