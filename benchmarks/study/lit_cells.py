@@ -97,7 +97,7 @@ class _Convolve(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
         screens, kernel, bias, out = ctx.saved_tensors
         grads = torch.empty_like(kernel), torch.empty_like(bias)
         _backward(*(each.detach().numpy() for each in (screens, out, grad.contiguous(), *grads)))
