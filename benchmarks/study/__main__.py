@@ -114,6 +114,8 @@ def _run(options: argparse.Namespace, folder: Path) -> bool:
             print(f"\n{report.summary(folder, phase, tasks, held=options.held)}\n", flush=True)
             if trials := results.load(folder, phase):
                 plots.curves(trials).savefig(folder / f"{phase}.png", dpi=80)
+                tables = report.summary(folder, phase, tasks, held=True)
+                (folder / f"{phase}.md").write_text(f"{tables}\n\n![Curves]({phase}.png)\n")
             if not whole:
                 return False
     return True

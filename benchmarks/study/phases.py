@@ -42,6 +42,10 @@ def sizes(folder: Path, tasks: Mapping[str, Task] = TASKS) -> dict[str, rule.Siz
     return {name: rule.size(sized[name], tasks[name].ladder) for name in tasks if name in sized}
 
 
+def memory_matters(folder: Path, tasks: Mapping[str, Task] = TASKS) -> list[str]:
+    return [name for name, size in sizes(folder, tasks).items() if size.matters]
+
+
 def _ladder(task: Task) -> dict[str, Arm]:
     rungs = sorted({*task.ladder, *(10 * rows for rows in task.ladder)})
     return {rung(name, rows): ring(name, rows) for rows in rungs for name in RINGS}

@@ -1,14 +1,16 @@
-"""Learning curves: a panel for each trial, with 95% bands."""
+"""The study's learning curves and scores, with 95% intervals."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from itertools import cycle
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from ..learning.statistics import iqm, resampled
+from . import rule
 from .arms import RINGS, UNIFORM
 from .rule import Trials
 
@@ -37,4 +39,29 @@ def curves(trials: Trials) -> Figure:
         ax.set_ylabel("training return")
         ax.spines[["top", "right"]].set_visible(False)
         ax.legend(fontsize=6, frameon=False)
+    return figure
+
+
+def headline(trials: Trials, arm: str, matters: Collection[str]) -> Figure:
+    """An arm between the better ring of its size and the large one, on every trial."""
+    figure = Figure(figsize=(9, 2.7), dpi=130, layout="constrained")
+    ax, names = figure.add_subplot(), sorted(trials, key=lambda name: name in matters)
+    bars = [
+        (rule.BETTER, "the better of two rings", "#999999"),
+        (arm, f"{arm}, in the same memory", _COLOURS[0]),
+        (rule.LARGE, "a ring in 10x the memory", "#444444"),
+    ]
+    for shift, (each, label, colour) in zip((-0.27, 0, 0.27), bars, strict=True):
+        value, low, high = np.array([rule.combined([trials[n]], {each: 1}) for n in names]).T
+        places = np.arange(len(names)) + shift
+        ax.bar(places, value, 0.25, color=colour, label=label)
+        ax.vlines(places, low, high, color="black", linewidth=1)
+    labels = [f"{name}\n{trials[name].rows(arm):,} transitions" for name in names]
+    ax.set_xticks(range(len(names)), labels, fontsize=8)
+    ax.set_ylabel("return over the run\n(0 random, 1 the best ring)", fontsize=9)
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
+    seeds = min(trial.seeds for trial in trials.values())
+    note = f"Interquartile means of {seeds} seeds, with 95% intervals."
+    figure.supxlabel(note, fontsize=8, color="#555555")
     return figure

@@ -107,7 +107,14 @@ def _verdict(phase: str, folder: Path, trials: Trials, matters: Collection[str])
         return f"{arm} has yet to be confirmed."
     met = "meets" if rule.meets_target(trials, matters, arm) else "misses"
     worse = ", ".join(rule.losses(trials, arm)) or "no trial"
-    return f"{arm} {met} the target. It is clearly worse than the better ring on {worse}."
+    verdict = f"{arm} {met} the target. It is clearly worse than the better ring on {worse}."
+    gapped = [trial for name, trial in rule.counted(trials).items() if name in matters]
+    if gapped:
+        verdict += (
+            f" Where memory matters, it is worth a ring of {rule.worth(gapped, arm)}x its size, "
+            f"and its score less the 2x ring's is {rule.lead(gapped, arm, rule.DOUBLE):+.2f}."
+        )
+    return verdict
 
 
 def summary(folder: Path, phase: str, tasks: Mapping[str, Task], *, held: bool = False) -> str:
@@ -123,7 +130,7 @@ def summary(folder: Path, phase: str, tasks: Mapping[str, Task], *, held: bool =
             gains = rule.lead([trial], rule.LARGE, BETTER).sign > 0
             parts.append(leads({name: trial}, BETTER, [name] * gains))
     else:
-        matters = [name for name, size in phases.sizes(folder, tasks).items() if size.matters]
+        matters = phases.memory_matters(folder, tasks)
         parts += [leads(trials, over, matters) for over in (PRIORITIZED, BETTER)]
         parts.append(_verdict(phase, folder, trials, matters))
     return "\n\n".join(parts)
