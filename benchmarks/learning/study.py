@@ -50,8 +50,8 @@ CANDIDATES = {
 }
 # These were added after the rule had chosen, so they are no candidates.
 FADING = {
-    f"{policy.__name__}(half_life=1)": Arm(policy(half_life=1))
-    for policy in (rc.KeepTop, rc.KeepRandom)
+    f"{policy.__name__}(half_life={half_life})": Arm(policy(half_life=half_life))
+    for policy, half_life in [(rc.KeepTop, 1), (rc.KeepTop, 2), (rc.KeepRandom, 1)]
 }
 ARMS = {
     "uniform ring": Arm(rc.KeepNewest(), rc.Uniform()),
