@@ -42,11 +42,11 @@ class KeepTopOfEachKind(rc.Retention):
 
 
 UNIFORM, PRIORITIZED = RINGS = "uniform ring", "prioritized ring"
-OLD_DEFAULT = "KeepTop()"
+OLD_DEFAULT, FALLBACK = "KeepTop()", "KeepTop(half_life=1)"
 CANDIDATES: dict[str, rc.Retention] = {
     OLD_DEFAULT: rc.KeepTop(),
     "KeepTop(half_life=0.5)": rc.KeepTop(half_life=0.5),
-    "KeepTop(half_life=1)": rc.KeepTop(half_life=1),
+    FALLBACK: rc.KeepTop(half_life=1),
     "KeepTop(half_life=2)": rc.KeepTop(half_life=2),
     "KeepRandom(half_life=1)": rc.KeepRandom(half_life=1),
     "KeepTop(half_life=1, run=4)": rc.KeepTop(half_life=1, run=4),

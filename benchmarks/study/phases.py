@@ -9,7 +9,7 @@ from pathlib import Path
 import replaycompact as rc
 
 from . import results, rule
-from .arms import CANDIDATES, OLD_DEFAULT, RINGS, Arm, enlarged, ring, rung
+from .arms import CANDIDATES, FALLBACK, OLD_DEFAULT, RINGS, Arm, enlarged, ring, rung
 from .cohort import Cohort
 from .tasks import TASKS, Task
 
@@ -71,7 +71,7 @@ def plan(
     if phase == "confirming":
         _require("choosing", folder, chosen, seeds)
         chosen = dict(tasks)
-        candidates = [OLD_DEFAULT, rule.to_confirm(results.load(folder, "choosing"))]
+        candidates = [OLD_DEFAULT, rule.to_confirm(results.load(folder, "choosing")), FALLBACK]
     _require("sizing", folder, chosen, seeds)
     sized = sizes(folder, tasks)
     return [

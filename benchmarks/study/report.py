@@ -105,6 +105,15 @@ def _verdict(phase: str, folder: Path, trials: Trials, matters: Collection[str])
         return f"On {', '.join(trials)}, the rule chooses {rule.choose(trials)} and confirms {arm}."
     if any(arm not in trial.runs for trial in trials.values()):
         return f"{arm} has yet to be confirmed."
+    verdict = _judged(trials, arm, matters)
+    if rule.counted(trials) and not rule.meets_target(trials, matters, arm):
+        fallback = rule.least_harmful(trials)
+        verdict += f"\n\nThe least harmful is {fallback}."
+        verdict += f" {_judged(trials, fallback, matters)}" * (fallback != arm)
+    return verdict
+
+
+def _judged(trials: Trials, arm: str, matters: Collection[str]) -> str:
     met = "meets" if rule.meets_target(trials, matters, arm) else "misses"
     worse = ", ".join(rule.losses(trials, arm)) or "no trial"
     verdict = f"{arm} {met} the target. It is clearly worse than the better ring on {worse}."

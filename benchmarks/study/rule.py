@@ -30,6 +30,13 @@ number of comparisons.
 8. Where memory matters, confirming also runs the large ring's kind with twice the rows. The arm is
    *worth* a ring of two or ten times its rows if, over those trials, it is clearly above the better
    ring of its size, and its mean score is at least that larger ring's.
+
+One step was added after the choice had missed the target, and before the runs that it asks for. It
+departs from step 7, so what it picks is the least harmful on these seeds, and is not confirmed.
+
+9. Confirming also runs `KeepTop(half_life=1)`, which the small study had supported. If the choice
+   misses the target, the default is the *least harmful* compacting arm in confirming: the one that
+   is clearly worse than the better ring on the fewest trials, and then loses least on its worst.
 """
 
 from __future__ import annotations
@@ -153,6 +160,14 @@ def choose(trials: Trials) -> str:
 def to_confirm(trials: Trials) -> str:
     choice = choose(trials)
     return _first(trials, candidates(trials)) if choice == PRIORITIZED else choice
+
+
+def least_harmful(trials: Trials) -> str:
+    def harm(arm: str) -> tuple[int, float]:
+        worst = min(lead([trial], arm, BETTER).value for trial in counted(trials).values())
+        return len(losses(trials, arm)), -worst
+
+    return min(candidates(trials), key=harm)
 
 
 def meets_target(trials: Trials, matters: Collection[str], arm: str) -> bool:

@@ -22,6 +22,7 @@ from .phases import SEEDS
 from .processes import cores, prepare_learner
 
 RUNS_A_WORKER = 2
+CPU_COHORT = 10  # the most runs that are left together
 # Guesses at the seconds of `Cohort.work` done in a second by each core, until there are records.
 FIRST_PACE = {"cuda": 0.55, "cpu": 0.2}
 
@@ -67,7 +68,7 @@ class Schedule:
     def run(self, phase: str, cohorts: Sequence[Cohort]) -> bool:
         """Whether all were trained and saved. One that fails does not stop the others."""
         if self._device == "cpu":  # Large cohorts are no faster there, and would be saved later.
-            cohorts = [part for each in cohorts for part in each.by_seed()]
+            cohorts = [part for each in cohorts for part in _parts(each)]
         # Turns follow one another, so a cohort with many would be left running alone at the end.
         waiting = [each for each in cohorts if each.runs]
         waiting.sort(key=lambda each: (each.task.turns, each.work), reverse=True)
@@ -110,6 +111,10 @@ class Schedule:
         share = {"device": self._device, "work": started.cohort.work, "seconds": started.seconds}
         results.save(self._folder, phase, future.result() | {"schedule": share})
         return True
+
+
+def _parts(cohort: Cohort) -> list[Cohort]:
+    return cohort.by_seed() if len(cohort.runs) > CPU_COHORT else [cohort]
 
 
 def _compile_kernels(cohort: Cohort) -> None:

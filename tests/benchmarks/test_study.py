@@ -209,6 +209,14 @@ def test_the_target_needs_three_gaps_half_closed_and_no_loss_to_either_ring():
     assert not rule.meets_target(trials | {"d": loss}, list("abc"), FADING)
 
 
+def test_the_least_harmful_loses_on_the_fewest_trials_and_then_by_the_least():
+    both = trial(rings() | {OLD_DEFAULT: 30, FADING: 40})
+    gain = trial(rings() | {OLD_DEFAULT: 200, FADING: 50})
+    assert rule.least_harmful({"both": both, "gain": gain}) == FADING
+    loss = trial(rings() | {OLD_DEFAULT: 50, FADING: 44})
+    assert rule.least_harmful({"both": both, "loss": loss}) == OLD_DEFAULT
+
+
 @pytest.mark.parametrize(("mean", "times"), [(50, 1), (65, 1), (75, 2), (115, 10)])
 def test_an_arm_is_worth_the_largest_ring_that_it_matches(mean, times):
     assert (
