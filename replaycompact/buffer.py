@@ -47,7 +47,7 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             float64, so it can only be the `sample_device`.
         sample_device: Where batches are served, if elsewhere.
         priority: How a TD error becomes a chance to be drawn. `Proportional()` by default.
-        retention: What stays when the buffer is full. `KeepTop(half_life=2)` by default.
+        retention: What stays when the buffer is full. `KeepTop(half_life=1)` by default.
         n_step: Steps whose rewards are summed into each transition. The steps that wait for later
             ones hold room, so a compaction can come `2 * (n_step - 1)` steps early. Let a
             compaction free at least `n_step` transitions of each env. Otherwise every `add` reads

@@ -215,7 +215,7 @@ class KeepAll(Retention):
 
 def default_retention(*, run: Run = None) -> Retention:
     """What a buffer gets when it is given none. `run` is for one that needs consecutive rows."""
-    return KeepTop(run=run, half_life=2)
+    return KeepTop(run=run, half_life=1)
 
 
 def is_ring(retention: Retention) -> bool:

@@ -65,7 +65,7 @@ class PrioritizedReplayBuffer(StockAttributes):
         priority: An object, or a dict of its arguments in which `"kind"` names the class:
             `{"kind": "LossAdjusted"}`. The default, and the default kind, is `Proportional`.
         retention: Likewise, and by default as in `rc.ReplayBuffer`. A dict with no kind is a
-            `KeepTop` with only those settings, so `{"run": "episode", "half_life": 2}` keeps whole
+            `KeepTop` with only those settings, so `{"run": "episode", "half_life": 1}` keeps whole
             episodes and lets old ones go.
         frames: Store each frame of stacked observations once: `{"stack": 4}`, or an
             `rc.SharedFrames`.
