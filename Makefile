@@ -6,7 +6,11 @@ CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 CORE_TESTS := tests $(addprefix --ignore=tests/,benchmarks test_gpu_check.py test_notebooks.py \
 	integrations/ray integrations/torchrl)
 
-.PHONY: demo docs test test-slow test-oldest test-py313 bench study notebooks rerun-notebooks gpu-check
+# The wheel and a git URL, installed on the oldest Python and the newest, with the torch that pip picks.
+INSTALLS := test-install-3.10 test-install-3.15
+
+.PHONY: demo docs test test-slow test-oldest test-py313 $(INSTALLS) bench study notebooks \
+	rerun-notebooks gpu-check
 
 demo: .venv/with-cleanrl
 	$(BIN)/python integrations/cleanrl/dqn.py
@@ -23,8 +27,12 @@ test: .venv/with-dev
 	$(BIN)/mkdocs build
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-test-slow: .venv/with-dev-slow test-oldest test-py313
+test-slow: .venv/with-dev-slow test-oldest test-py313 $(INSTALLS)
 	$(BIN)/pytest -m slow
+
+$(INSTALLS): test-install-%: .venv/with-dev-slow .venv-python%/bin/python
+	INSTALL_PYTHON="$(CURDIR)/.venv-python$*/bin/python" \
+		$(BIN)/pytest -m slow tests/test_install.py -k "not extra and not cures"
 
 test-oldest test-py313: test-%: .venv-%/installed
 	.venv-$*/bin/python -m pytest -n 2 --dist loadgroup $(CORE_TESTS)
@@ -64,6 +72,11 @@ environment = $(if $(CONDA),\
 
 .venv-py313/bin/python:
 	$(call environment,.venv-py313,3.13,2.10.0)
+
+.PRECIOUS: .venv-python%/bin/python
+.venv-python%/bin/python:
+	$(if $(CONDA),$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.venv-python$*" \
+		--override-channels --channel conda-forge python=$*,python$* -m venv .venv-python$*)
 
 .venv-oldest/installed: PINS := --requirement tests/requirements-oldest.txt
 .venv-oldest/installed: tests/requirements-oldest.txt

@@ -1,6 +1,7 @@
 """Installing as a user would: real environments outside the checkout, filled by pip.
 
-torch is installed once. Every other environment is a hard-linked copy of that one.
+torch is installed once. Every other environment is a hard-linked copy of that one. They have the
+Python that `INSTALL_PYTHON` names, or else the one that runs the tests.
 """
 
 import os
@@ -137,7 +138,7 @@ def dependencies(wheel, tmp_path_factory):
     """An environment with what the wheel asks for, and nothing else."""
     with removed_after(tmp_path_factory.mktemp("environments")) as folder:
         home = folder / "venv"
-        call(sys.executable, "-m", "venv", home, cwd=folder)
+        call(os.environ.get("INSTALL_PYTHON", sys.executable), "-m", "venv", home, cwd=folder)
         install(home, wheel)
         python(home, "-c", "import torch, numba")  # so that the copies share the bytecode
         python(home, "-m", "pip", "uninstall", "--yes", "replaycompact")
