@@ -34,7 +34,12 @@ def describe(device: torch.device) -> dict[str, Any]:
 def in_words(machine: dict[str, Any]) -> str:
     """What `describe` gave, as a line for the hardware and one for the versions."""
     versions = ", ".join(f"{package} {version}" for package, version in machine["versions"].items())
-    return f"{machine['gpu'] or machine['cpu']}, {machine['threads']} threads\n{versions}"
+    return f"{hardware(machine)}\n{versions}"
+
+
+def hardware(machine: dict[str, Any]) -> str:
+    cpu = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
+    return f"{machine['gpu']}, with {cpu}" if machine["gpu"] else cpu
 
 
 def _cpu_name() -> str:

@@ -11,7 +11,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .statistics import arms_of, iqm, resampled, score
+from .statistics import Estimate, arms_of, iqm, resampled, score
 from .study import LARGE, RING, Results
 
 _COLOURS = {
@@ -43,29 +43,37 @@ def _panels(count: int, columns: int, size: tuple[float, float]) -> tuple[Figure
     return figure, axes
 
 
-def headline(results: Results, default: str) -> Figure:
-    """The default between a ring of its size and one ten times larger, on every trial."""
-    figure, (ax,) = _panels(1, 1, (9, 2.5))
-    figure.set_dpi(130)
-    labels = {
-        RING: "prioritized ring",
-        default: f"the default, {default}, in the same memory",
-        LARGE: "prioritized ring in 10x the memory",
-    }
-    for shift, (arm, label) in zip((-0.27, 0, 0.27), labels.items(), strict=True):
-        value, low, high = np.array([score(results, [trial], arm) for trial in results]).T
-        colour = "#444444" if arm == LARGE else _colour(arm)
-        places = np.arange(len(results)) + shift
-        ax.bar(places, value, 0.25, color=colour, label=label)
+def three_bars(
+    bars: Mapping[str, Sequence[Estimate]], colour: str, names: Sequence[str], scale: str, note: str
+) -> Figure:
+    """A small ring, an arm in `colour` and a large ring, by their labels, on each named trial."""
+    figure = Figure(figsize=(9, 2.7), dpi=130, layout="constrained")
+    ax = figure.add_subplot(xmargin=0.01)
+    styles = zip((-0.27, 0, 0.27), ("#999999", colour, "#444444"), bars.items(), strict=True)
+    for shift, shade, (label, estimates) in styles:
+        value, low, high = np.array(estimates).T
+        places = np.arange(len(names)) + shift
+        ax.bar(places, value, 0.25, color=shade, label=label)
         ax.vlines(places, low, high, color="black", linewidth=1)
-    names = [textwrap.fill(trial, 11) for trial in results]
-    ax.set_xticks(range(len(results)), names, fontsize=8)
-    ax.set_ylabel("return over the run\n(0 untrained, 1 good)", fontsize=9)
-    ax.margins(x=0.01)
+    ax.set_xticks(range(len(names)), names, fontsize=8)
+    ax.set_ylabel(f"return over the run\n({scale})", fontsize=9)
+    ax.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
-    note = "Interquartile means with 95% intervals."
     figure.supxlabel(note, fontsize=8, color="#555555")
     return figure
+
+
+def headline(results: Results, default: str) -> Figure:
+    """The default between a ring of its size and one ten times larger, on every trial."""
+    arms = {
+        "prioritized ring": RING,
+        f"the default, {default}, in the same memory": default,
+        "prioritized ring in 10x the memory": LARGE,
+    }
+    bars = {label: [score(results, [t], arm) for t in results] for label, arm in arms.items()}
+    names = [textwrap.fill(trial, 11) for trial in results]
+    note = "Interquartile means with 95% intervals."
+    return three_bars(bars, _colour(default), names, "0 untrained, 1 good", note)
 
 
 def curves(results: Results, arms: Sequence[str]) -> Figure:

@@ -9,7 +9,7 @@ import warnings
 import torch
 
 from ..harness import Report
-from ..harness.machine import describe
+from ..harness.machine import describe, in_words
 
 SMALL = "REPLAYCOMPACT_SMALL"
 
@@ -21,15 +21,7 @@ def start(name: str) -> Report:
     logging.getLogger("ray.widgets.util").addFilter(lambda _: False)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     report = Report(name, device, small=os.environ.get(SMALL) == "1")
-    machine = describe(report.device)
-    print(hardware(report))
-    print(", ".join(f"{package} {version}" for package, version in machine["versions"].items()))
+    print(in_words(describe(report.device)))
     if report.small:
         print(f"{SMALL} is 1: these sizes check the notebook, and their figures mean nothing.")
     return report
-
-
-def hardware(report: Report) -> str:
-    machine = describe(report.device)
-    cpu = f"{machine['cpu']}, {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
-    return f"{machine['gpu']}, with {cpu}" if machine["gpu"] else cpu

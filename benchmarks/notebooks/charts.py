@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..harness import Report, Timing
-from . import hardware
+from ..harness.machine import describe, hardware
 from .sweeps import Sweep, Times
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -45,7 +45,7 @@ def headline(report: Report, step: Times, compaction: Times, *, sizes: tuple[Any
     figure, (left, right) = pyplot.subplots(1, 2, figsize=(10, 2.6), dpi=130, layout="constrained")
     _time_bars(left, report, step, "ours", f"Add + sample + update\n{_case(sizes[0])}")
     _time_bars(right, report, compaction, "discard", f"Compaction\n{_case(sizes[1])}")
-    note = f"Median times; shorter is better. {hardware(report)}."
+    note = f"Median times; shorter is better. {hardware(describe(report.device))}."
     figure.supxlabel(note, fontsize=8, color="#555555")
     return figure
 

@@ -9,6 +9,7 @@ from itertools import cycle
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..learning.plots import three_bars
 from ..learning.statistics import iqm, resampled
 from . import rule
 from .arms import RINGS, UNIFORM
@@ -44,24 +45,17 @@ def curves(trials: Trials) -> Figure:
 
 def headline(trials: Trials, arm: str, matters: Collection[str]) -> Figure:
     """An arm between the better ring of its size and the large one, on every trial."""
-    figure = Figure(figsize=(9, 2.7), dpi=130, layout="constrained")
-    ax, names = figure.add_subplot(), sorted(trials, key=lambda name: name in matters)
-    bars = [
-        (rule.BETTER, "the better of two rings", "#999999"),
-        (arm, f"{arm}, in the same memory", _COLOURS[0]),
-        (rule.LARGE, "a ring in 10x the memory", "#444444"),
-    ]
-    for shift, (each, label, colour) in zip((-0.27, 0, 0.27), bars, strict=True):
-        value, low, high = np.array([rule.combined([trials[n]], {each: 1}) for n in names]).T
-        places = np.arange(len(names)) + shift
-        ax.bar(places, value, 0.25, color=colour, label=label)
-        ax.vlines(places, low, high, color="black", linewidth=1)
+    names = sorted(trials, key=lambda name: name in matters)
+    arms = {
+        "the better of two rings": rule.BETTER,
+        f"{arm}, in the same memory": arm,
+        "a ring in 10x the memory": rule.LARGE,
+    }
+    bars = {
+        label: [rule.combined([trials[name]], {each: 1}) for name in names]
+        for label, each in arms.items()
+    }
     labels = [f"{name}\n{trials[name].rows(arm):,} transitions" for name in names]
-    ax.set_xticks(range(len(names)), labels, fontsize=8)
-    ax.set_ylabel("return over the run\n(0 random, 1 the best ring)", fontsize=9)
-    ax.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     seeds = min(trial.seeds for trial in trials.values())
     note = f"Interquartile means of {seeds} seeds, with 95% intervals."
-    figure.supxlabel(note, fontsize=8, color="#555555")
-    return figure
+    return three_bars(bars, _COLOURS[0], labels, "0 random, 1 the best ring", note)

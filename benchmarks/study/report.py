@@ -48,7 +48,7 @@ def leads(trials: Trials, over: str, matters: Collection[str]) -> str:
     """`matters` names the trials in which memory does. Means leave out those not learned."""
     counted = rule.counted(trials)
     columns = {name + "*" * (name in matters): [trial] for name, trial in trials.items()}
-    gapped = [trial for name, trial in counted.items() if name in matters]
+    gapped = rule.gapped(trials, matters)
     if len(trials) > 1:
         means = {"mean": list(counted.values()), "mean of *": gapped}
         columns |= {name: group for name, group in means.items() if group}
@@ -117,8 +117,7 @@ def _judged(trials: Trials, arm: str, matters: Collection[str]) -> str:
     met = "meets" if rule.meets_target(trials, matters, arm) else "misses"
     worse = ", ".join(rule.losses(trials, arm)) or "no trial"
     verdict = f"{arm} {met} the target. It is clearly worse than the better ring on {worse}."
-    gapped = [trial for name, trial in rule.counted(trials).items() if name in matters]
-    if gapped:
+    if gapped := rule.gapped(trials, matters):
         verdict += (
             f" Where memory matters, it is worth a ring of {rule.worth(gapped, arm)}x its size, "
             f"and its score less the 2x ring's is {rule.lead(gapped, arm, rule.DOUBLE):+.2f}."

@@ -84,6 +84,11 @@ def counted(trials: Trials) -> dict[str, Trial]:
     return {name: trial for name, trial in trials.items() if learned(trial)}
 
 
+def gapped(trials: Trials, matters: Collection[str]) -> list[Trial]:
+    """Those that were learned, and in which memory matters."""
+    return [trial for name, trial in counted(trials).items() if name in matters]
+
+
 def scores(trial: Trial, arm: str) -> NDArray:
     """Each seed's. `arm` may also be `BETTER`, `DOUBLE` or `LARGE`."""
     if arm == BETTER:
@@ -171,8 +176,8 @@ def least_harmful(trials: Trials) -> str:
 
 
 def meets_target(trials: Trials, matters: Collection[str], arm: str) -> bool:
-    gapped = [trial for name, trial in counted(trials).items() if name in matters]
-    return not losses(trials, arm) and len(gapped) >= 3 and (gap_closed(gapped, arm) or 0) >= 0.5
+    gaps = gapped(trials, matters)
+    return not losses(trials, arm) and len(gaps) >= 3 and (gap_closed(gaps, arm) or 0) >= 0.5
 
 
 def worth(trials: Collection[Trial], arm: str) -> int:
