@@ -311,12 +311,9 @@ class ReplayBuffer(BaseBuffer[Batch, TransitionIntake]):
             if not c.scalar
         )
         frames = "" if self.frames is None else f"frames={self.frames}, "
-        folder = "" if (path := disk.folder_of(self._store)) is None else f"folder={path!r}, "
         return (
-            f"ReplayBuffer({len(self):,} of {self.capacity:,} rows, {self.nbytes / 1e6:,.1f} MB, "
-            f"num_envs={self.num_envs}, device='{self.device}', backend={self.backend!r}, "
-            f"priority={self.priority}, retention={self.retention}, n_step={self.n_step}, "
-            f"gamma={self.gamma}, {frames}{folder}fields={{{fields}}})"
+            f"ReplayBuffer({len(self):,} of {self.capacity:,} rows, {self._described()}, "
+            f"n_step={self.n_step}, gamma={self.gamma}, {frames}fields={{{fields}}})"
         )
 
     @property

@@ -334,3 +334,7 @@ def test_stats_are_flat_numbers_and_repr_says_what_is_inside(backend):
     assert stats["compaction_seconds"] > 0 < stats["scratch_bytes"]
     for part in ("3 of 4 rows", "KeepTop(fraction=0.5, recent=0.0)", "action: float32[5]"):
         assert part in repr(buffer)
+    buffer.beta = 0.75
+    assert "beta=0.75" in repr(buffer)
+    megabytes = float(repr(buffer).split(" MB")[0].split()[-1])
+    assert megabytes * 1e6 == pytest.approx(buffer.nbytes, rel=0.06)

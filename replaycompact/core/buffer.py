@@ -6,6 +6,7 @@ import copy
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -20,7 +21,7 @@ from ..checkpoint import archive, settings, stores
 from ..checkpoint.archive import PathLike, replacing
 from ..checkpoint.settings import Choices
 from ..checkpoint.snapshot import Snapshot, from_dict, parsing
-from ..priority import Priority
+from ..priority import Priority, Proportional
 from ..retention import Retention
 from ..store import RowStore
 from ..store.layout import Layout
@@ -372,6 +373,18 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
         held = self._intake.collector.arrays().values() if self._intake.collector else ()
         return self._store.nbytes + sum(array.nbytes for array in held)
 
+    def _described(self) -> str:
+        """The part of a `repr` that every kind of buffer has."""
+        megabytes, priority = self.nbytes / 1e6, self.priority
+        if isinstance(priority, Proportional):
+            priority = replace(priority, beta=self.beta)
+        folder = "" if (path := disk.folder_of(self._store)) is None else f", folder={path!r}"
+        return (
+            f"{megabytes:{',.1f' if megabytes >= 1 else '.2g'}} MB, num_envs={self.num_envs}, "
+            f"device='{self.device}', backend={self.backend!r}, priority={priority}, "
+            f"retention={self.retention}{folder}"
+        )
+
     def __len__(self) -> int:
         return len(self._store)
 
@@ -396,24 +409,30 @@ class BaseBuffer(checks.FixedSettings, ABC, Generic[Kind, OwnIntake]):
 
     @property
     def capacity(self) -> int:
+        """The most transitions or windows that it can hold. `resize` changes it."""
         return self._store.state.capacity
 
     @property
     def num_envs(self) -> int:
+        """The envs that each `add` takes a step from."""
         return self._store.envs
 
     @property
     def device(self) -> torch.device:
+        """Where the transitions are kept."""
         return self._store.device
 
     @property
     def backend(self) -> str:
+        """Whose kernels run: `"triton"`, `"numba"` or `"torch"`."""
         return self._store.backend
 
     @property
     def priority(self) -> Priority:
+        """The rule for drawing, as it was given. `buffer.beta` is the exponent now in use."""
         return self._store.priority
 
     @property
     def retention(self) -> Retention:
+        """The policy that decides what stays when the buffer is full."""
         return self._store.retention

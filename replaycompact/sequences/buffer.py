@@ -201,12 +201,9 @@ class SequenceBuffer(BaseBuffer[SequenceBatch, WindowIntake]):
             return super().stats() | {"broken_episodes": broken}
 
     def __repr__(self) -> str:
-        folder = "" if (path := disk.folder_of(self._store)) is None else f", folder={path!r}"
         return (
-            f"SequenceBuffer({len(self):,} of {self.capacity:,} windows, "
-            f"{self.nbytes / 1e6:,.1f} MB, length={self.length}, overlap={self.overlap}, "
-            f"num_envs={self.num_envs}, device='{self.device}', backend={self.backend!r}, "
-            f"priority={self.priority}, retention={self.retention}, gamma={self.gamma}{folder})"
+            f"SequenceBuffer({len(self):,} of {self.capacity:,} windows, {self._described()}, "
+            f"length={self.length}, overlap={self.overlap}, gamma={self.gamma})"
         )
 
     @property

@@ -35,7 +35,7 @@ def require(capacity: int, row_bytes: int, device: torch.device) -> None:
         raise MemoryError(
             f"capacity is {capacity:,}, which needs {capacity * each:,} bytes on '{device}' "
             f"({each:,} a row), but {free:,} are free. Pass a capacity under {free // each:,}, "
-            "or narrow the float fields with storage_dtypes."
+            "share or compress observations with frames=, or narrow any floats with storage_dtypes."
             + (f" To keep the rows on disk instead, pass {place}." if row_bytes else "")
         )
 

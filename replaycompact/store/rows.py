@@ -151,7 +151,7 @@ class RowStore:
     def warm_up(self, layout: Layout, *packages: str, state: State | None = None) -> None:
         """Compile what such rows will need, and the kernels of the features in `packages`."""
         packages += (self.codec.package,) if self.codec else ()
-        in_runs = self.codec is not None or run_of(self.retention) not in (None, 1, "episode")
+        in_runs = self.codec is not None or scores.run_length(self.retention) > 1
         row = layout.places, layout.row_bytes
         warm_up(self.backend, state or self.state, row, packages, runs=in_runs)
 

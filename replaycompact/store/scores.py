@@ -33,7 +33,7 @@ def ranking(
         held: Whether the rows come from a collector.
     """
     by, run = _of_rows(state, layout, policy), run_of(policy)
-    length = least_run if run in (None, "episode") else max(int(run), least_run)
+    length = run_length(policy, least_run)
     if run != "episode" and length == 1:
         return by
     scores = evict.ranks_of(kernels, state, by, 0).bitwise_right_shift_(32)
@@ -41,6 +41,12 @@ def ranking(
         return kernels.best_of_runs(state, scores, length)
     fields = _fields(state, layout)
     return runs.of_episodes(state, scores, [fields[n] for n in runs.end_flags(layout)], held=held)
+
+
+def run_length(policy: Retention, least_run: int = 1) -> int:
+    """The consecutive rows that are ranked as one, unless whole episodes are."""
+    run = run_of(policy)
+    return least_run if run in (None, "episode") else max(int(run), least_run)
 
 
 def _of_rows(state: State, layout: Layout, policy: Retention) -> Ranking:
