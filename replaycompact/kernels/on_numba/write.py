@@ -21,15 +21,18 @@ from ..state import (
 )
 from .bundles import ROWS
 from .header import Store, header, unpack
-from .machine import Pointer, at, copy_bytes, on_stack, words
+from .machine import Pointer, at, copy_bytes, on_stack, prefetch_bytes, words
 from .maths import compare_64, lowest_bit
 from .threads import add_shared, is_last, parallel
 from .translate import helper, subroutine
 from .tree import FAN, mass_of, params_of, peak_of, refresh, touch
 
 Orders = tuple[int, int, int]  # the address and itemsize of `Write.order`, and the steps
+Block = tuple[Pointer, Pointer, Pointer, Pointer]  # each row's number, place, env and position
 
 _BLOCK = 512
+_AHEAD = 4  # how many rows before its copy a row's destination is prefetched
+_WIDE = 256  # the least bytes in a row for which that pays even when the rows are neighbours
 _data_ptr = Tensor.data_ptr
 
 
@@ -96,15 +99,21 @@ def _write(first: int, last: int, job: int) -> None:
     h, discount_column, gamma, errors, peaks, _, contiguous = words(job + 8 * 3, 7)
     s, steps, sources = unpack(h), orders[2], at(job + 8 * 10, np.int64)
     numbers, places = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
+    envs, positions = on_stack(_BLOCK, np.int64), on_stack(_BLOCK, np.int64)
     in_step = steps == 1 and (orders[0] | errors | peaks) == 0 and _in_step(s)
     for start in range(first, last, _BLOCK):
         count = _wanted(orders, start, min(start + _BLOCK, last), numbers, places)
         for i in range(count):
-            env = _env_of(numbers[i], steps)
-            step, slot = numbers[i] - env * steps, _slot(s, env, places[i])
-            if slot >= s.slots:
+            envs[i] = env = _env_of(numbers[i], steps)
+            positions[i] = _slot(s, env, places[i]) * s.envs + env
+        for i in range(count):
+            # The hardware loses track at every row that is skipped, or that is in another slot.
+            if i + _AHEAD < count and (s.row_bytes >= _WIDE or places[i + _AHEAD]):
+                prefetch_bytes(s.rows + positions[i + _AHEAD] * s.row_bytes, s.row_bytes)
+            if positions[i] >= s.capacity:
                 continue
-            row = s.rows + (slot * s.envs + env) * s.row_bytes
+            env, row = envs[i], s.rows + positions[i] * s.row_bytes
+            step = numbers[i] - env * steps
             for column in range(s.width):
                 to, size = row + s.columns[2 * column], s.columns[2 * column + 1]
                 if contiguous:
@@ -117,7 +126,7 @@ def _write(first: int, last: int, job: int) -> None:
                 else:
                     copy_bytes(to, source, size)
         if not in_step:
-            _label(job, first, last, numbers, places, count)
+            _label(job, first, last, (numbers, places, envs, positions), count)
     if is_last(job + 8 * 8, last - first):
         _commit(h, in_step)
 
@@ -159,27 +168,26 @@ def _label_slot(s: Store, bits: int) -> int:
 
 
 @subroutine
-def _label(job: int, first: int, last: int, numbers: Pointer, places: Pointer, count: int) -> None:
+def _label(job: int, first: int, last: int, block: Block, count: int) -> None:
     """Give a block's rows their keys and masses, and count them in `taken`.
 
     `first` and `last` bound all the rows of this thread.
     """
     steps, h, _, _, errors, peaks = words(job + 8 * 2, 6)
-    s = unpack(h)
+    s, (numbers, places, envs, positions) = unpack(h), block
     peak, known, mass = _peak(s), INFINITY, np.float32(0)
     # Other threads may have rows of these two lanes too.
     low, high = _env_of(first, steps), _env_of(last - 1, steps)
     lows = highs = nonfinite = 0
     for i in range(count):
-        env = _env_of(numbers[i], steps)
+        env, position = envs[i], positions[i]
         if env == low:
             lows += 1
         elif env == high:
             highs += 1
         else:
             s.taken[env] += 1
-        slot = _slot(s, env, places[i])
-        if slot >= s.slots:
+        if position >= s.capacity:
             continue
         given = at(errors, np.int32)[numbers[i]] if errors else NO_ERROR
         bits = given & MAGNITUDE
@@ -188,7 +196,6 @@ def _label(job: int, first: int, last: int, numbers: Pointer, places: Pointer, c
             bits = _inherited(at(peaks, np.int32)[numbers[i] - env * steps] if peaks else peak)
         if bits != known:
             known, mass = bits, mass_of(params_of(s), bits)
-        position = slot * s.envs + env
         at(s.keys, np.int64)[position] = (s.counts[env] + places[i]) * s.envs + env
         at(s.errors, np.int32)[position] = bits
         at(s.masses, np.float32)[position] = mass
