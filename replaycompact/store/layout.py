@@ -123,10 +123,11 @@ class Layout:
             tensor = cast(name, cast(name, tensor, dtype), stored)
         if tensor.device != device:
             tensor = moved(tensor, device)
-        # Kernels follow the strides of the leading axes, so only a scattered row needs a copy.
-        if tensor.is_contiguous() or (tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()):
+        if tensor.is_contiguous() or name in self.encoded:
             return tensor
-        return tensor if name in self.encoded else tensor.contiguous()
+        # Kernels follow the strides of the leading axes, so only a scattered row needs a copy.
+        dense_rows = tensor.numel() and tensor[(0,) * len(lead)].is_contiguous()
+        return tensor if dense_rows else tensor.contiguous()
 
 
 class StepChecker:
@@ -171,11 +172,16 @@ class StepChecker:
                 and is_memory(value, real=True)
                 and value.shape == shape
                 and value.device == device
-                and value.is_contiguous()
                 and not value.requires_grad
             ):
-                sources.append(value)
-            elif value is None and name in self._defaults:
+                if value.is_contiguous():
+                    sources.append(value)
+                    continue
+                if name in self._layout.encoded:
+                    sources.append(value)
+                    contiguous = False
+                    continue
+            if value is None and name in self._defaults:
                 sources += self._defaults[name]
             else:
                 for source in self._layout.sources({name: value}, self._lead, device):

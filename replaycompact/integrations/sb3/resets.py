@@ -6,18 +6,14 @@ from typing import Any
 
 import numpy as np
 
-SMALL = 1024  # bytes, below which comparing a copy is quicker than a call to NumPy
-
 
 def same(last: Any, obs: list[np.ndarray]) -> bool:
     """A quick test. If it fails, `jumped` has the answer."""
     if type(last) is not list or len(last) != len(obs):
         return False
     for old, new in zip(last, obs, strict=True):
-        if old.nbytes < SMALL:
-            if old.tobytes() != new.tobytes():
-                return False
-        elif not np.array_equal(_bits(old), _bits(new)):
+        # SB3's images are transposed, and are quickest to read in the order of their memory.
+        if old.strides != new.strides or old.ravel("K").tobytes() != new.ravel("K").tobytes():
             return False
     return True
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ from .. import _jumps as jumps
 from . import resets, stock
 
 _GATHERED_STEPS, _GATHERED_BYTES = 64, 1 << 20
+_SMALL = 1024  # bytes, below which an observation is remembered as bytes and not as an array
 _NAMES = "obs", "action", "reward", "next_obs", "done"
+_shape = attrgetter("shape")
 
 
 def stored_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> tuple[Any, Any]:
@@ -86,12 +89,12 @@ class Writer:
         self._observations = [
             [[array[step] for array in arrays] for arrays in both] for step in range(self._limit)
         ]
-        self._small = len(both[0]) == 1 and both[0][0][0].nbytes < resets.SMALL
+        self._small = len(both[0]) == 1 and both[0][0][0].nbytes < _SMALL
         self._first = tree_map(lambda array: torch.from_numpy(array[0]), self._arrays)
         # For each span of steps written so far: views of it, and the `Write` that reads them.
         self._spans: dict[Any, tuple[Any, Write | None]] = {}
         # The shapes of the last step that passed the checks, and the arrays viewed in those.
-        self._checked: tuple[Any, ...] = ()
+        self._checked: list[Any] = []
         self._reshaped: list[np.ndarray] = []
         # The rows that each lane had ever taken when a flush began, until that flush has ended.
         self._added_before: Any = None
@@ -107,12 +110,13 @@ class Writer:
                 self._flush()
             step, (all_obs, _, _, _, terminated, truncated) = self._count, self._arrays
             in_place = self._in_place and _alike(all_obs, obs) and _alike(all_obs, next_obs)
-            try:
-                shapes = obs.shape, action.shape, reward.shape, next_obs.shape, done.shape
-            except AttributeError:  # a dict or a list
-                shapes = None
             values = obs, action, reward, next_obs, done
-            if shapes != self._checked or in_place or not self._copied(values):
+            try:
+                parts = self._parts(values, in_place)
+                shapes = [*map(_shape, parts)]
+            except (AttributeError, LookupError, TypeError):  # a list, or not this space's dict
+                shapes = None
+            if shapes != self._checked or not self._copied(parts):
                 self._check_and_copy(values, shapes, in_place)
             history, done = self._history, terminated[step].tobytes()
             truncated[step] = timeouts or False
@@ -179,14 +183,25 @@ class Writer:
         else:
             self._replay.end_episodes(jumped)
 
-    def _copied(self, values: tuple[Any, ...]) -> bool:
+    def _parts(self, values: tuple[Any, ...], in_place: bool) -> tuple[Any, ...]:
+        """The arrays of a step that are copied, with dicts taken apart."""
+        keys = self._arrays[0]
+        if not in_place and type(keys) is not dict:
+            return values
+        obs, action, reward, next_obs, done = values
+        if in_place:
+            return action, reward, done
+        return *_leaves(keys, obs), action, reward, *_leaves(keys, next_obs), done
+
+    def _copied(self, parts: tuple[Any, ...]) -> bool:
         """Copy a step that has the last one's shapes, unless that would change its values."""
-        if np.ma.MaskedArray in map(type, values):
+        if np.ma.MaskedArray in map(type, parts):
             return False
-        step, (o, a, r, n, d) = self._count, self._reshaped
+        step = self._count
         try:
             with np.errstate(over="raise"):
-                o[step], a[step], r[step], n[step], d[step] = values
+                for array, part in zip(self._reshaped, parts, strict=False):
+                    array[step] = part
         except FloatingPointError:
             return False
         return True
@@ -195,8 +210,9 @@ class Writer:
         for name, array, value in zip(_NAMES, self._arrays, values, strict=False):
             if not (in_place and name.endswith("obs")):
                 _put(name, array, self._count, value, any_shape=not name.endswith("obs"))
-        if shapes and not in_place and type(self._arrays[0]) is not dict:
-            views = [a.reshape(-1, *shape) for a, shape in zip(self._arrays, shapes, strict=False)]
+        if shapes:
+            arrays = zip(self._parts(self._arrays[:5], in_place), shapes, strict=True)
+            views = [array.reshape(len(array), *shape) for array, shape in arrays]
             self._checked, self._reshaped = shapes, views
 
     def flush(self) -> ReplayBuffer:
