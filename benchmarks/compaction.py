@@ -41,7 +41,7 @@ def run(report: Report) -> None:
         report.figure(case, f"{mode}: speed-up over topk with gather", ratio)
     floor = fastest(times, "copy")
     report.figure(
-        case, "discard: time over a copy", discard / floor, "x", None if gpu else at_most(3)
+        case, "discard: time over a copy", discard / floor, "x", None if gpu else at_most(1.4)
     )
     h100 = gpu and "H100" in torch.cuda.get_device_name(report.device)
     rate = lanes.envs * lanes.slots / discard / 1e6
