@@ -195,7 +195,7 @@ class Writer:
 
     def _copied(self, parts: tuple[Any, ...]) -> bool:
         """Copy a step that has the last one's shapes, unless that would change its values."""
-        if np.ma.MaskedArray in map(type, parts):
+        if any(isinstance(part, np.ma.MaskedArray) for part in parts):
             return False
         step = self._count
         try:

@@ -11,6 +11,10 @@ from replaycompact.integrations.sb3 import PrioritizedReplayBuffer
 BOX = spaces.Box(-np.inf, np.inf, (2,))
 
 
+class Masked(np.ma.MaskedArray):
+    pass
+
+
 def add(buffer, t, **changed):
     obs = np.full((1, 2), float(t))
     step = {"obs": obs, "next_obs": obs + 1, "action": obs, "reward": obs[:, 0]}
@@ -24,6 +28,7 @@ def add(buffer, t, **changed):
         ({"next_obs": np.array([[np.inf, -1e300]])}, r"next_obs holds .*1e\+300.*float32"),
         ({"reward": np.array([1e39])}, r"reward holds .*1e\+39.*float32"),
         ({"obs": np.ma.masked_less([[0.0, 2.0]], 1)}, "obs is a masked array"),
+        ({"obs": Masked([[0.0, 2.0]], [[True, False]])}, "obs is a masked array"),
     ],
 )
 def test_a_step_that_would_change_is_refused_and_takes_no_other_with_it(before, changed, message):
