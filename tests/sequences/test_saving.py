@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pytest
@@ -47,7 +48,9 @@ def test_a_reloaded_buffer_goes_on_as_the_first(fast_backend, reload, stop, tmp_
     buffer = make(fast_backend, 8, 4, 2, num_envs=2, eta=0.5, retention=rc.KeepRandom())
     advance(buffer, 0, stop)
     other = reload(buffer, tmp_path / "buffer")
-    assert repr(other) == repr(buffer)
+    # The size counts scratch, which a load may have made sooner.
+    loaded, saved = (re.sub(r"[\d.]+ MB", "", repr(each)) for each in (other, buffer))
+    assert loaded == saved
     tree_map(assert_identical, advance(other, stop, stop + 9), advance(buffer, stop, stop + 9))
     tree_map(assert_identical, other.contents(), buffer.contents())
 
